@@ -1,0 +1,21 @@
+"""One exception class per way that a caller reacts."""
+
+import os
+
+
+class Refusal(Exception):
+    """The request cannot work as it stands. The message gives the cause and the cure."""
+
+
+class StartupError(RuntimeError):
+    """The processes of a run could not find each other or their devices."""
+
+
+class Interrupted(SystemExit):
+    """The run has saved its state and is leaving, to go on in a later attempt.
+
+    It passes `except Exception`. Where no supervisor catches it, the process exits with status 75.
+    """
+
+    def __init__(self, code: int = os.EX_TEMPFAIL) -> None:
+        super().__init__(code)

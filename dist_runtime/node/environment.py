@@ -1,0 +1,67 @@
+"""What a task's template and its ranks are started with, as pure functions."""
+
+from collections.abc import Mapping
+
+from dist_runtime.node.messages import Start
+from dist_runtime.node.post import Post
+from dist_runtime.rank.messages import COMMAND_VARIABLE, Assignment
+from dist_runtime.rank.placement import Placement
+from dist_runtime.record.plan import Layout, Replay
+
+
+def placements(layout: Layout, node_rank: int, local_id: int) -> list[Placement]:
+    """The ranks of one task. They count per node, however SLURM numbered the tasks."""
+    first = local_id * layout.ranks_per_task
+    return [
+        Placement(
+            rank=node_rank * layout.ranks_per_node + local_rank,
+            local_rank=local_rank,
+            node_rank=node_rank,
+            world_size=layout.world_size,
+            local_world_size=layout.ranks_per_node,
+            num_nodes=layout.nodes,
+        )
+        for local_rank in range(first, first + layout.ranks_per_task)
+    ]
+
+
+def template_environment(post: Post, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What libraries read as they are imported, and so before any rank is forked."""
+    layout, available = post.batch.layout, post.job.task.cpus
+    cpus = min(available, layout.cpus_per_task or available)
+    env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
+    if interface := post.batch.policy.network_interface:
+        env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    if isinstance(post.sweep.app, Replay):
+        env[COMMAND_VARIABLE] = post.sweep.app.fingerprint
+    return {**env, **inherited, **post.run.startup_env}
+
+
+def assignments(post: Post, start: Start, gloo_interface: str | None) -> list[Assignment]:
+    task, layout = post.job.task, post.batch.layout
+    shared = {
+        "MASTER_ADDR": start.master_address,
+        "MASTER_PORT": str(start.master_port),
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": str(layout.world_size),
+        "TORCHELASTIC_RUN_ID": post.sweep.run_id(post.run),
+        "TORCHELASTIC_RESTART_COUNT": str(start.attempt),
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        # Rank 0 serves the store, so an app that picks its own port or spawns its own workers is served too.
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        **({"GLOO_SOCKET_IFNAME": gloo_interface} if gloo_interface else {}),
+    }
+    return [
+        Assignment(
+            record_dir=str(post.sweep_record.sweep_dir),
+            sweep=post.sweep,
+            run=post.run,
+            layout=layout,
+            first_job_id=start.first_job_id,
+            attempt=start.attempt,
+            rank=place.rank,
+            notice_s=post.batch.policy.signal_delay_s,
+            env={**shared, **place.as_environment(), "ROLE_RANK": str(place.rank)},
+        )
+        for place in placements(layout, task.node_rank, task.local_id)
+    ]

@@ -1,0 +1,70 @@
+"""A rank's life: look like a fresh `python app.py`, run the task, and say how it went."""
+
+import faulthandler
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import wrapt
+
+from dist_runtime.rank import app, job
+from dist_runtime.rank.link import Link, open_link
+from dist_runtime.rank.messages import Assignment, Terminated
+from dist_runtime.rank.outcome import Outcome
+from dist_runtime.rank.submitit_export import adapt_export
+from dist_runtime.record import folder
+from dist_runtime.system import processes
+
+
+def main() -> NoReturn:
+    run(int(sys.argv[1]))
+
+
+def run(link_fd: int) -> NoReturn:
+    link = open_link(link_fd)
+    faulthandler.enable(link_fd)
+    outcome = Outcome(link)
+    try:
+        _prepare_process(link)
+        app.reach_task(link.assignment, lambda task: job.run_task(task, link.assignment, outcome))
+    except BaseException as error:
+        outcome.raised(error)
+    sys.exit(outcome.exit_status)
+
+
+def _prepare_process(link: Link) -> None:
+    os.environ.update(link.assignment.env)
+    _redirect_output(link.assignment)
+    _reseed()
+    wrapt.register_post_import_hook(_adapt_torch, "torch")
+    wrapt.register_post_import_hook(adapt_export, "submitit.helpers")
+    # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: link.send(Terminated()))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
+
+
+def _redirect_output(assignment: Assignment) -> None:
+    """Rank 0 keeps the job's streams. The others' are redirected as descriptors, to catch C code too."""
+    if assignment.rank == 0:
+        return
+    path = folder.rank_log(assignment.output_dir, assignment.rank)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(os.devnull) as nothing, path.open("a") as log:
+        for source, target in ((nothing, 0), (log, 1), (log, 2)):
+            os.dup2(source.fileno(), target)
+
+
+def _reseed() -> None:
+    """Forked ranks would all draw the template's numbers. Python's own generator reseeds by itself."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+def _adapt_torch(_torch: object) -> None:
+    from dist_runtime.rank import stores
+
+    stores.take_over_rendezvous()

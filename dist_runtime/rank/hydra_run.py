@@ -1,0 +1,58 @@
+"""What `init()` needs from the Hydra run that it is called in, if there is one."""
+
+import logging
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from dist_runtime.rank import link
+from dist_runtime.record import folder
+
+
+def identity() -> object:
+    """An object that differs for each run in this process."""
+    return HydraConfig.instance().cfg
+
+
+def output_dir() -> Path:
+    return Path(HydraConfig.get().runtime.output_dir) if HydraConfig.initialized() else Path.cwd()
+
+
+def original_cwd() -> Path:
+    return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
+
+
+def refuse_ignored_launcher() -> None:
+    """Without -m, Hydra drops the launcher in silence and the app trains on the login node."""
+    if link.current() is not None or not HydraConfig.initialized():
+        return
+    hydra = HydraConfig.get()
+    if hydra.mode is RunMode.MULTIRUN or not isinstance(hydra, DictConfig):
+        return
+    named = [
+        text for text in OmegaConf.to_container(hydra.overrides.hydra) or [] if "hydra/launcher=" in str(text)
+    ]
+    if named and "hydra_dist_launcher" in OmegaConf.select(hydra, "launcher._target_", default=""):
+        raise CompactHydraException(
+            f"{named[-1]!s} has no effect without -m, so this would run here as a single process. "
+            "Add -m (--multirun), also for one run."
+        )
+
+
+def log_to_own_file(run_dir: Path, rank: int) -> None:
+    """Where no supervisor stands between, Hydra has pointed every rank at the same log file."""
+    root = logging.getLogger()
+    shared = [handler for handler in root.handlers if isinstance(handler, logging.FileHandler)]
+    if not shared or not HydraConfig.initialized():
+        return
+    path = folder.rank_log(run_dir, rank)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    own = logging.FileHandler(path)
+    own.setFormatter(shared[0].formatter)
+    for handler in shared:
+        root.removeHandler(handler)
+        handler.close()
+    root.addHandler(own)

@@ -1,0 +1,62 @@
+"""A rank's line to its supervisor. Under `python`, `torchrun` and `srun` there is none."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+from dist_runtime.rank.messages import Assignment, Report
+from dist_runtime.record import files
+from dist_runtime.system import processes
+
+
+class Link:
+    def __init__(self, fd: int) -> None:
+        os.set_inheritable(fd, False)
+        self._pid = os.getpid()
+        self._socket = socket.socket(fileno=fd)
+        self._unread = b""
+        self._sending = threading.RLock()  # re-entered by the SIGTERM handler
+        self.assignment = files.decode(self._read_line(), Assignment)
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a process that the rank forked."""
+        return os.getpid() == self._pid
+
+    def send(self, report: Report) -> None:
+        if self.is_ours:
+            with self._sending, contextlib.suppress(OSError):
+                self._socket.sendall(files.encode(report) + b"\n")
+
+    def on_stop(self, callback: Callable[[], None]) -> None:
+        """Call back from a thread once a Stop has come, also if it came earlier."""
+
+        def wait() -> None:
+            if self._read_line():
+                callback()
+
+        with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
+            threading.Thread(target=wait, name="dist-runtime-link", daemon=True).start()
+
+    def _read_line(self) -> bytes:
+        # Not a buffered file: a daemon thread that holds its lock aborts the interpreter's exit.
+        while b"\n" not in self._unread and (data := self._socket.recv(65536)):
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line
+
+
+_link: Link | None = None
+
+
+def open_link(fd: int) -> Link:
+    global _link
+    _link = Link(fd)
+    return _link
+
+
+def current() -> Link | None:
+    return _link if _link is not None and _link.is_ours else None

@@ -1,0 +1,72 @@
+"""What a rank and its supervisor say to each other, one JSON line each."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from dist_runtime.record import folder
+from dist_runtime.record.plan import Layout, Run, Sweep
+from dist_runtime.record.status import Failure
+
+# Marks every process below a rank with the command that made the sweep, which must not submit again.
+COMMAND_VARIABLE = "DIST_RUNTIME_COMMAND"
+
+
+class Assignment(Struct, frozen=True, tag=True):
+    """The first thing that a rank is told."""
+
+    record_dir: str
+    sweep: Sweep
+    run: Run
+    layout: Layout
+    first_job_id: str
+    attempt: int
+    rank: int
+    notice_s: int
+    env: dict[str, str]
+
+    @property
+    def output_dir(self) -> Path:
+        return folder.output_dir(self.sweep, self.run, self.first_job_id)
+
+    @property
+    def record(self) -> folder.SweepRecord:
+        return folder.SweepRecord(Path(self.record_dir))
+
+
+class Stop(Struct, frozen=True, tag=True):
+    """Save and leave at the next step boundary that all ranks can agree on."""
+
+
+class Finished(Struct, frozen=True, tag=True):
+    """The task function returned, and rank 0 has stored the result."""
+
+
+class Failed(Struct, frozen=True, tag=True):
+    failure: Failure
+
+
+class Listening(Struct, frozen=True, tag=True):
+    """This app answers a Stop."""
+
+
+class Saved(Struct, frozen=True, tag=True):
+    step: int | None
+
+
+class Stopped(Struct, frozen=True, tag=True):
+    """The task function left early, as asked."""
+
+
+class Terminated(Struct, frozen=True, tag=True):
+    """This rank was sent SIGTERM, and lives on."""
+
+
+class Exited(Struct, frozen=True, tag=True):
+    """Written by the template on the rank's link, so that it follows all that the rank said."""
+
+    status: int
+    last_words: str = ""
+
+
+Report = Finished | Failed | Listening | Saved | Stopped | Terminated | Exited

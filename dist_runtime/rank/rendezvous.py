@@ -1,0 +1,139 @@
+"""How the ranks of `init()` find each other, with no guessed host or port.
+
+A supervisor or torchrun hands them rank 0's address. Under srun and the stock launchers nobody does, so
+rank 0 opens a free port and leaves a note on the shared file system.
+"""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+from msgspec import Struct
+
+from dist_runtime.errors import StartupError
+from dist_runtime.rank import stores
+from dist_runtime.rank.placement import Placement, in_parallel_step, step_hosts
+from dist_runtime.record import files
+from dist_runtime.system import network
+
+
+class _Note(Struct, frozen=True):
+    host: str
+    addresses: list[str]
+    port: int
+
+
+class _Arrival(Struct, frozen=True):
+    rank: int
+    node_rank: int
+    master_address: str
+
+
+class _Welcome(Struct, frozen=True):
+    master_address: str
+    output_dir: str
+
+
+def meet(place: Placement, output_dir: Path, work_dir: Path, timeout: timedelta) -> tuple[dist.Store, Path]:
+    """A store with no keys from any earlier group, and rank 0's output folder."""
+    env = os.environ
+    if place.world_size == 1:
+        return dist.HashStore(), output_dir
+    with contextlib.ExitStack() as until_all_met:
+        if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
+            path = _note_path(env, work_dir)
+            if place.rank == 0:
+                address, port = until_all_met.enter_context(_publish(path, place, timeout))
+            else:
+                address, port = _look_up(path, timeout)
+            env.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        env.update(place.as_environment())
+        address, port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        store = stores.fresh_store(address, port, place.rank, place.world_size, timeout)
+        store.set_timeout(timeout)
+        welcome = _call_the_roll(store, place, output_dir, timeout)
+    # gloo would advertise whatever the host name resolves to, Debian's 127.0.1.1 included.
+    if interface := network.interface_towards(welcome.master_address):
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return store, Path(welcome.output_dir)
+
+
+def _note_path(env: Mapping[str, str], work_dir: Path) -> Path:
+    if "SUBMITIT_LOCAL_JOB_ID" in env:
+        # The tasks of one life of a local job share a parent.
+        step = f"{env['SUBMITIT_LOCAL_JOB_ID']}-{os.getppid()}"
+    elif in_parallel_step(env):
+        step = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}-{env.get('SLURM_RESTART_COUNT', 0)}"
+    else:
+        raise StartupError("RANK and WORLD_SIZE are set, but not MASTER_ADDR and MASTER_PORT. Set all four.")
+    folder = work_dir if os.access(work_dir, os.W_OK) else Path.home()
+    return folder / f".dist-runtime-{step}.json"
+
+
+@contextlib.contextmanager
+def _publish(path: Path, place: Placement, timeout: timedelta) -> Iterator[tuple[str, int]]:
+    addresses = network.own_addresses() if place.num_nodes > 1 else [network.LOOPBACK]
+    server = stores.serve_on_free_port(addresses[0], timeout)
+    files.write(path, _Note(socket.gethostname(), addresses, server.port))
+    try:
+        yield addresses[0], server.port
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _look_up(path: Path, timeout: timedelta) -> tuple[str, int]:
+    started = time.monotonic()
+    note = None
+    while (waited := time.monotonic() - started) < timeout.total_seconds():
+        if note := files.read_if_present(path, _Note):
+            for address in network.addresses_to_try(note.host, note.addresses):
+                with contextlib.suppress(OSError), socket.create_connection((address, note.port), timeout=3):
+                    return address, note.port
+        time.sleep(min(1, 0.02 + waited / 20))
+    if note:
+        raise StartupError(
+            f"Rank 0 on {note.host} cannot be reached at port {note.port} of {note.addresses}."
+        )
+    raise StartupError(
+        f"Rank 0 did not call init() within {waited:.0f} s, or {path.parent} is not shared between the nodes "
+        f"({', '.join(step_hosts(os.environ))}). "
+        "Start in a shared folder, or set MASTER_ADDR and MASTER_PORT."
+    )
+
+
+def _call_the_roll(store: dist.Store, place: Placement, output_dir: Path, timeout: timedelta) -> _Welcome:
+    address = network.resolve_first(os.environ["MASTER_ADDR"])
+    store.append("arrivals", files.encode(_Arrival(place.rank, place.node_rank, address)).decode() + "\n")
+    if store.add("arrived", 1) == place.world_size:
+        store.set("all_here", "")
+    try:
+        store.wait(["all_here"], timeout)
+    except dist.DistStoreError:
+        raise StartupError(_who_is_missing(_arrivals(store), place, timeout)) from None
+    if place.rank == 0:
+        # On rank 0's own node, MASTER_ADDR may resolve to a loopback address that is of no use to gloo.
+        outside = (seen.master_address for seen in _arrivals(store))
+        address = next((seen for seen in outside if not network.is_loopback(seen)), address)
+        store.set("welcome", files.encode(_Welcome(address, str(output_dir))).decode())
+    return files.decode(store.get("welcome"), _Welcome)
+
+
+def _arrivals(store: dist.Store) -> list[_Arrival]:
+    return [files.decode(line, _Arrival) for line in store.get("arrivals").splitlines()]
+
+
+def _who_is_missing(arrivals: list[_Arrival], place: Placement, timeout: timedelta) -> str:
+    ranks = sorted(set(range(place.world_size)) - {arrival.rank for arrival in arrivals})
+    nodes = sorted(set(range(place.num_nodes)) - {arrival.node_rank for arrival in arrivals})
+    hosts = step_hosts(os.environ)
+    names = [hosts[node] if len(hosts) == place.num_nodes else f"node {node}" for node in nodes]
+    silent = f"; nothing came from {', '.join(names)}" if names else ""
+    return (
+        f"Ranks {ranks[:32]} did not call init() within {timeout.total_seconds():.0f} s{silent}. "
+        "Every rank must call it. If they are merely slow, pass a larger timeout_s."
+    )

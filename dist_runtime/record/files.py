@@ -1,0 +1,67 @@
+"""Typed JSON files that are either whole or absent."""
+
+import contextlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+class DamagedRecord(RuntimeError):
+    """A file exists but does not hold what it should."""
+
+
+def encode(value: object) -> bytes:
+    # Unlike msgspec's encoder, json takes the lone surrogates that stand for a path's non-UTF-8 bytes.
+    return json.dumps(msgspec.to_builtins(value)).encode()
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    """Raises ValueError unless `data` is JSON of that kind."""
+    try:
+        return msgspec.convert(json.loads(data), kind)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise ValueError(str(error)) from error
+
+
+def write_bytes(path: Path, data: bytes, *, mode: int = 0o666) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(path: Path, value: object, *, mode: int = 0o666) -> None:
+    write_bytes(path, encode(value), mode=mode)
+
+
+def read(path: Path, kind: type[T]) -> T:
+    try:
+        return decode(read_bytes(path), kind)
+    except ValueError as error:
+        raise DamagedRecord(f"{path} is damaged: {error}") from error
+
+
+def read_if_present(path: Path, kind: type[T]) -> T | None:
+    try:
+        return read(path, kind)
+    except FileNotFoundError:
+        return None
+
+
+def read_bytes(path: Path) -> bytes:
+    # NFS remembers that a name was missing until its folder is opened again.
+    with contextlib.suppress(OSError):
+        os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
+    return path.read_bytes()

@@ -1,0 +1,114 @@
+"""What the launcher writes before it submits: the app, the runs and how to run them."""
+
+import hashlib
+from typing import Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+
+# Stands for `hydra.job.id` in whatever is worked out before the job exists.
+JOB_ID_MARK = "@JOB_ID@"
+
+
+class Replay(Struct, frozen=True, tag="replay"):
+    """Reach the task function by running the user's command again, up to its `@hydra.main` call."""
+
+    kind: Literal["script", "module"]
+    target: str
+    arguments: list[str]
+    start_dir: str
+    import_root: str  # the folder that holds the script or the top package
+    function: str
+    earlier_calls: int
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(ascii([self.target, self.arguments]).encode()).hexdigest()
+
+
+class Pickled(Struct, frozen=True, tag="pickled"):
+    """Load the task function from a pickle, because no command leads to it."""
+
+    import_path: list[str]
+
+
+class Sweep(Struct, frozen=True):
+    format: int
+    id: str
+    created: float
+    app: Replay | Pickled
+    python_flags: list[str]
+    cwd: str
+    task_name: str
+    config_name: str | None
+    search_path: list[tuple[str, str]]
+
+    def run_id(self, run: "Run") -> str:
+        return f"{self.id}-{run.index}"
+
+
+class Layout(Struct, frozen=True):
+    nodes: int
+    tasks_per_node: int
+    ranks_per_task: int
+    gpus_per_rank: int
+    device: Literal["cpu", "cuda"]
+    cpus_per_task: int | None
+
+    @property
+    def tasks(self) -> int:
+        return self.nodes * self.tasks_per_node
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tasks_per_node * self.ranks_per_task
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.ranks_per_node * self.gpus_per_rank
+
+
+class Policy(Struct, frozen=True):
+    """The launcher keys that supervisors act on."""
+
+    master_ports: tuple[int, int] | None
+    network_interface: str | None
+    rendezvous_timeout_s: int
+    preload: bool
+    signal_delay_s: int
+    max_num_timeout: int | None
+
+
+class CachedValue(Struct, frozen=True):
+    """What a caching resolver such as `now` answered at submission."""
+
+    resolver: str
+    arguments: list[str]
+    value: str | int | float | bool | None
+
+
+class Run(Struct, frozen=True):
+    index: int
+    overrides: list[str]
+    sweep_dir: str
+    subdir: str
+    startup_env: dict[str, str]
+    cached: list[CachedValue]
+
+
+class Batch(Struct, frozen=True):
+    """Runs of one shape that are submitted together; an array index is a position in `runs`."""
+
+    layout: Layout
+    policy: Policy
+    runs: list[Run]
+    sbatch_arguments: list[str] = []
+
+    @property
+    def number(self) -> int:
+        return self.runs[0].index

@@ -1,0 +1,1 @@
+"""SLURM and this machine behind two small interfaces; the only code that runs sbatch, squeue or scontrol."""

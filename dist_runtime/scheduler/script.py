@@ -1,0 +1,118 @@
+"""The batch script, as a pure function of a request.
+
+submitit's own script cannot carry a newline or a `%` as text, hides srun's exit status behind
+`teardown`, and dies of the SIGTERM that announces a preemption.
+"""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+Directives = dict[str, str | int | bool]
+
+# Once a task has exited, the others have this long to put the run on record before srun ends them.
+_SRUN_WAIT_S = 30
+
+
+@dataclass(frozen=True)
+class LogFolder:
+    """`submitit_folder`: a fixed folder that is text, and below it a pattern with `%j`, `%A` or `%a`."""
+
+    base: Path
+    pattern: str
+
+    @property
+    def for_submitit(self) -> str:
+        return str(self.base / self.pattern)
+
+    def of_job(self, job_id: str) -> Path:
+        array, _, index = job_id.partition("_")
+        return self.base / self.pattern.replace("%j", job_id).replace("%A", array).replace("%a", index or "0")
+
+    def batch_log(self, job_id: str) -> Path:
+        return self.base / f"{job_id}_batch.log"
+
+
+@dataclass(frozen=True)
+class Request:
+    directives: Directives
+    logs: LogFolder
+    is_array: bool
+    stderr_to_stdout: bool
+    setup: list[str]
+    teardown: list[str]
+    srun_arguments: list[str] | None  # None starts the one task without srun
+    command: str  # shell text
+
+
+def sbatch_arguments(request: Request) -> list[str]:
+    """The options that cannot stand on a `#SBATCH` line."""
+    return [option for option in _options(request) if not option.isprintable()]
+
+
+def render(request: Request) -> str:
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {_quote_option(option)}" for option in _options(request) if option.isprintable()),
+        "",
+        "trap : TERM USR2  # a shell that died of SLURM's warning would take the tasks with it",
+        *request.setup,
+        "",
+        'dist_job="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"',
+        f"dist_logs={_job_folder_in_shell(request.logs)}",
+        'mkdir -p "$dist_logs"',
+        f"export SUBMITIT_EXECUTOR=slurm SUBMITIT_FOLDER={shlex.quote(request.logs.for_submitit)}",
+        *(_start_directly(request) if request.srun_arguments is None else _start_with_srun(request)),
+        "dist_status=$?",
+        "",
+        *request.teardown,
+        'exit "$dist_status"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _options(request: Request) -> list[str]:
+    # The job's own folder does not exist yet, and SLURM 22.05 does not make it.
+    base = str(request.logs.base).replace("%", "%%")
+    output = f"{base}/{'%A_%a' if request.is_array else '%j'}_batch.log"
+    directives = {"output": output, "open-mode": "append", **request.directives}
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in sorted(directives.items())]
+
+
+def _quote_option(option: str) -> str:
+    """Quoting as sbatch reads it, which is not as a shell does."""
+    key, equals, value = option.partition("=")
+    if not equals or re.fullmatch(r"[\w@%+=:,./\[\]-]+", value, re.ASCII):
+        return option
+    return key + '="' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def _job_folder_in_shell(logs: LogFolder) -> str:
+    variables = {
+        "%j": '"$dist_job"',
+        "%A": '"${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}"',
+        "%a": '"${SLURM_ARRAY_TASK_ID:-0}"',
+    }
+    parts = filter(None, re.split("(%[jAa])", logs.pattern))
+    return shlex.quote(f"{logs.base}/") + "".join(variables.get(part, shlex.quote(part)) for part in parts)
+
+
+def _start_with_srun(request: Request) -> list[str]:
+    stem = '"${dist_logs//%/%%}/${dist_job}_%t_log'
+    logs = f'--output={stem}.out"' + ("" if request.stderr_to_stdout else f' --error={stem}.err"')
+    # The supervisors end a run themselves, after they have said why.
+    fixed = f"--unbuffered --open-mode=append --kill-on-bad-exit=0 --wait={_SRUN_WAIT_S}"
+    return [f"srun {fixed} {logs} {shlex.join(request.srun_arguments or [])} \\", f"  {request.command}"]
+
+
+def _start_directly(request: Request) -> list[str]:
+    stem = '"$dist_logs/${dist_job}_0_log'
+    errors = "2>&1" if request.stderr_to_stdout else f'2>>{stem}.err"'
+    return [
+        f'{request.command} >>{stem}.out" {errors} &',
+        "dist_task=$!",
+        """trap 'kill -TERM "$dist_task"' TERM; trap 'kill -USR2 "$dist_task"' USR2""",
+        'while kill -0 "$dist_task" 2>/dev/null; do wait "$dist_task"; done  # a trap ends `wait` early',
+        'wait "$dist_task"',
+    ]

@@ -1,0 +1,93 @@
+"""SLURM from inside a job. A signal never tells its cause, so we ask the controller."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dist_runtime.record.plan import Batch
+from dist_runtime.scheduler import commands
+from dist_runtime.scheduler.interface import Cancelled, JobView, Task
+from dist_runtime.system.hostlist import expand_hosts
+
+log = logging.getLogger(__name__)
+
+# Not TimeLeft: it ignores the end that a preemption's GraceTime sets.
+_FIELDS = "State:|,Reason:|,RestartCnt:|,PreemptTime:|,EndTime:|"
+_ALIVE = {"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "SUSPENDED", "STOPPED"}
+
+
+def parse_view(line: str, restarts_at_start: int) -> JobView:
+    """Read squeue's answer about our own job. Raises ValueError on any other text."""
+    state, reason, restarts, preempt_time, end_time = (field.strip() for field in line.split("|")[:5])
+    end = int(end_time) if end_time.isdecimal() else None
+    preempted = int(preempt_time) if preempt_time.isdecimal() else None
+    # A job that is on its way out shows COMPLETING whatever the cause; only a requeue counts up.
+    if int(restarts) > restarts_at_start:
+        return JobView("requeued", "preemption" if preempted else None)
+    if state in _ALIVE:
+        return JobView("running", "preemption" if preempted else None, end)
+    if reason == "TimeLimit" or state == "TIMEOUT":
+        return JobView("ending", "timeout")
+    # Preemption stamps both times as it ends a job. scancel during the GraceTime leaves the earlier stamp.
+    if state == "PREEMPTED" or (preempted and preempted == end):
+        return JobView("ending", "preemption")
+    if reason == "NodeDown" or state == "NODE_FAIL":
+        return JobView("ending", "node_failure")
+    return JobView("ending", "cancelled")
+
+
+class SlurmJob:
+    is_attended = False
+
+    def __init__(self, env: Mapping[str, str], tasks_per_node: int) -> None:
+        self._array_index = env.get("SLURM_ARRAY_TASK_ID")
+        self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
+        self._submit_dir = env.get("SLURM_SUBMIT_DIR")
+        job_id = env["SLURM_JOB_ID"]
+        if self._array_index is not None:
+            # The last element has the array's own id, and that bare id would mean every element.
+            job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{self._array_index}"
+        cpus_on_node = int(env.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
+        self.task = Task(
+            job_id=job_id,
+            life=f"{job_id}-{self._restarts}",
+            position=int(self._array_index or 0),
+            node_rank=int(env.get("SLURM_NODEID", 0)),
+            local_id=int(env.get("SLURM_LOCALID", 0)),
+            node_names=expand_hosts(env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]),
+            cpus=int(env.get("SLURM_CPUS_PER_TASK") or cpus_on_node // tasks_per_node),
+        )
+
+    def view(self) -> JobView:
+        question = ["squeue", "--noheader", "--states=all", f"--jobs={self.task.job_id}", "-O", _FIELDS]
+        try:
+            return parse_view(commands.run(*question, timeout_s=15), self._restarts)
+        except (commands.SlurmError, ValueError) as error:
+            log.warning("SLURM does not say what is happening to this job (%s)", error)
+            return JobView("unknown")
+
+    def carry_on(self, batch: Batch, script: Path) -> str:
+        """Raises Cancelled if the user was quicker, and SlurmError if SLURM takes no job."""
+        refusal = None
+        try:
+            # Plain `requeue` would bring a cancelled job back. This form exits 0 whether or not it acts.
+            commands.run("scontrol", "requeue", "Incomplete", self.task.job_id)
+        except commands.SlurmError as error:
+            refusal = error
+        view = self.view()
+        if view.phase == "requeued" or (view.phase == "unknown" and refusal is None):
+            return self.task.job_id
+        if view.cause == "cancelled":
+            raise Cancelled
+        if view.phase == "unknown" and refusal is not None:
+            raise refusal  # the requeue may have worked, and a successor would then double the run
+        log.info("This job cannot be requeued (%s); submitting a successor", refusal or "it is ending")
+        return self._submit_successor(batch, script)
+
+    def _submit_successor(self, batch: Batch, script: Path) -> str:
+        arguments = [*batch.sbatch_arguments, f"--dependency=afterany:{self.task.job_id}"]
+        if self._array_index is None:
+            return commands.sbatch(script, arguments, self._submit_dir)
+        array_id = commands.sbatch(script, [*arguments, f"--array={self._array_index}"], self._submit_dir)
+        return f"{array_id}_{self._array_index}"

@@ -1,0 +1,1 @@
+"""The launcher's side: plan every run, then commit and submit, then watch the record."""

@@ -1,0 +1,36 @@
+"""The keys under `hydra.launcher`. docs/launcher.md explains each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
+
+
+@dataclass
+class Settings(SlurmQueueConf):
+    # Layout
+    ranks_per_node: int | None = None
+    gpus_per_rank: int | None = None
+    device: str = "auto"
+
+    # Start-up
+    master_port: Any = None
+    network_interface: str | None = None
+    rendezvous_timeout_s: int = 300
+    preload: bool = True
+
+    # Stock keys that take more here
+    max_num_timeout: int | None = None  # type: ignore[assignment]
+    exclude: Any = None
+
+    # SLURM options that the released stock launcher lacks
+    nodelist: Any = None
+    mem: str | None = None
+    mail_user: str | None = None
+    mail_type: str | None = None
+    dependency: str | None = None
+    exclusive: Any = None
+    srun_args: list[str] | None = None
+    use_srun: bool = True
+    python: str | None = None
+    teardown: list[str] | None = None

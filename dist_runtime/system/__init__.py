@@ -1,0 +1,1 @@
+"""What the machine offers: addresses, ports, processes and SLURM's notation for host lists."""

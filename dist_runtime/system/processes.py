@@ -1,0 +1,77 @@
+"""Starting processes of our own, and leaving none behind."""
+
+import contextlib
+import ctypes
+import signal
+import time
+from collections.abc import Iterable, Iterator
+
+import psutil
+
+NOTICES = frozenset({signal.SIGTERM, signal.SIGUSR2, signal.SIGINT})
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def entry_arguments(module: str) -> list[str]:
+    """Arguments by which Python calls `module.main()`.
+
+    Unlike `-m`, they keep the working folder off the import path, where a user's `queue.py` would
+    replace the real one, and they hold notices back until there is a handler.
+    """
+    numbers = sorted(map(int, NOTICES))
+    return [
+        "-c",
+        "import sys; sys.path[:] = filter(None, sys.path); "
+        f"import signal; signal.pthread_sigmask(signal.SIG_BLOCK, {numbers}); "
+        f"from {module} import main; main()",
+    ]
+
+
+@contextlib.contextmanager
+def signal_mask(how: int, signals: Iterable[int]) -> Iterator[None]:
+    """Block or unblock signals in this thread, and so in the threads and processes that it starts."""
+    before = signal.pthread_sigmask(how, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def signal_on_parent_death(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant a descendant, also when its parent dies or it turns daemon."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(timeout_s: float = 10) -> None:
+    """SIGKILL everything below this process. Bounded: a process stuck in the kernel cannot die."""
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        descendants = psutil.Process().children(recursive=True)
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if not any(map(_is_alive, descendants)):
+            return
+        time.sleep(0.005)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # The first thread turns zombie while the others still hold files and ports.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def describe_exit(status: int) -> str:
+    """Words for an exit status in `subprocess`'s form."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"

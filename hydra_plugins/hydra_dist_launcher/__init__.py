@@ -1,0 +1,1 @@
+"""Hydra imports every module here in every app, so they stay thin and import nothing heavy."""

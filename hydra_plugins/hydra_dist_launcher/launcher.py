@@ -1,0 +1,57 @@
+import contextlib
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from hydra.core.utils import JobReturn
+from hydra.errors import CompactHydraException
+from hydra.types import HydraContext, TaskFunction
+
+# By module: Hydra's scanner would register any launcher class that it finds here a second time.
+from hydra_plugins.hydra_submitit_launcher import submitit_launcher as stock
+from omegaconf import DictConfig
+
+from dist_runtime.errors import Refusal
+
+if TYPE_CHECKING:
+    from dist_runtime.sweep.targets import Target
+
+
+class _DistLauncher(stock.BaseSubmititLauncher):
+    @abstractmethod
+    def _make_target(self) -> "Target": ...
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        from dist_runtime.sweep.launch import SweepLauncher
+
+        super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
+        with _refusals_without_traceback():
+            self._sweep = SweepLauncher(
+                self._make_target(), hydra_context.config_loader, task_function, config
+            )
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        with _refusals_without_traceback():
+            return self._sweep.launch(job_overrides, initial_job_idx)
+
+
+class DistSlurmLauncher(_DistLauncher):
+    def _make_target(self) -> "Target":
+        from dist_runtime.sweep.targets import SlurmTarget
+
+        return SlurmTarget()
+
+
+class DistLocalLauncher(_DistLauncher):
+    def _make_target(self) -> "Target":
+        from dist_runtime.sweep.targets import LocalTarget
+
+        return LocalTarget()
+
+
+@contextlib.contextmanager
+def _refusals_without_traceback() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise CompactHydraException(str(refusal)) from None
