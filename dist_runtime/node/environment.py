@@ -6,7 +6,7 @@ from dist_runtime.node.messages import Start
 from dist_runtime.node.post import Post
 from dist_runtime.rank.messages import COMMAND_VARIABLE, Assignment
 from dist_runtime.rank.placement import Placement
-from dist_runtime.record.plan import Layout, Replay
+from dist_runtime.record.plan import Layout
 
 
 def placements(layout: Layout, node_rank: int, local_id: int) -> list[Placement]:
@@ -32,9 +32,7 @@ def template_environment(post: Post, inherited: Mapping[str, str]) -> dict[str, 
     env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
     if interface := post.batch.policy.network_interface:
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    if isinstance(post.sweep.app, Replay):
-        env[COMMAND_VARIABLE] = post.sweep.app.fingerprint
-    return {**env, **inherited, **post.run.startup_env}
+    return {**env, **inherited, **post.run.startup_env, COMMAND_VARIABLE: post.sweep.fingerprint}
 
 
 def assignments(post: Post, start: Start, gloo_interface: str | None) -> list[Assignment]:

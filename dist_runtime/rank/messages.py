@@ -8,7 +8,6 @@ from dist_runtime.record import folder
 from dist_runtime.record.plan import Layout, Run, Sweep
 from dist_runtime.record.status import Failure
 
-# Marks every process below a rank with the command that made the sweep, which must not submit again.
 COMMAND_VARIABLE = "DIST_RUNTIME_COMMAND"
 
 

@@ -108,23 +108,21 @@ def _look_up(path: Path, timeout: timedelta) -> tuple[str, int]:
 
 def _call_the_roll(store: dist.Store, place: Placement, output_dir: Path, timeout: timedelta) -> _Welcome:
     address = network.resolve_first(os.environ["MASTER_ADDR"])
-    store.append("arrivals", files.encode(_Arrival(place.rank, place.node_rank, address)).decode() + "\n")
+    stores.append(store, "arrivals", _Arrival(place.rank, place.node_rank, address))
     if store.add("arrived", 1) == place.world_size:
         store.set("all_here", "")
     try:
         store.wait(["all_here"], timeout)
     except dist.DistStoreError:
-        raise StartupError(_who_is_missing(_arrivals(store), place, timeout)) from None
+        raise StartupError(
+            _who_is_missing(stores.read_all(store, "arrivals", _Arrival), place, timeout)
+        ) from None
     if place.rank == 0:
         # On rank 0's own node, MASTER_ADDR may resolve to a loopback address that is of no use to gloo.
-        outside = (seen.master_address for seen in _arrivals(store))
+        outside = (seen.master_address for seen in stores.read_all(store, "arrivals", _Arrival))
         address = next((seen for seen in outside if not network.is_loopback(seen)), address)
         store.set("welcome", files.encode(_Welcome(address, str(output_dir))).decode())
     return files.decode(store.get("welcome"), _Welcome)
-
-
-def _arrivals(store: dist.Store) -> list[_Arrival]:
-    return [files.decode(line, _Arrival) for line in store.get("arrivals").splitlines()]
 
 
 def _who_is_missing(arrivals: list[_Arrival], place: Placement, timeout: timedelta) -> str:

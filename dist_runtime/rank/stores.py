@@ -12,10 +12,14 @@ import sys
 import time
 from collections import Counter
 from datetime import timedelta
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from dist_runtime.errors import StartupError
+from dist_runtime.record import files
+
+T = TypeVar("T")
 
 _LINGER_S = 5
 
@@ -53,6 +57,15 @@ def _connect(host: str, port: int, serves: bool, timeout: timedelta, use_libuv: 
 def serve_on_free_port(address: str, timeout: timedelta) -> dist.TCPStore:
     """A server that `fresh_store` shares for as long as it is kept."""
     return _connect(address, 0, True, timeout, True)
+
+
+def append(store: dist.Store, key: str, value: object) -> None:
+    """Add to a list that is kept under one key, as JSON lines."""
+    store.append(key, files.encode(value).decode() + "\n")  # type: ignore[attr-defined]
+
+
+def read_all(store: dist.Store, key: str, kind: type[T]) -> list[T]:
+    return [files.decode(line, kind) for line in store.get(key).splitlines()]
 
 
 def _await_server(host: str, port: int, timeout: timedelta) -> None:

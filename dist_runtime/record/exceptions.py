@@ -72,6 +72,7 @@ def _instantiate(remote: RemoteException) -> Exception:
         error = known.__new__(known, *remote.arguments)
         if known.__qualname__ == remote.name and str(error) == remote.message:
             return error
+    with contextlib.suppress(Exception):
         subclass: type[Exception] = type(remote.name, (known,), members)
         return subclass.__new__(subclass, *remote.arguments)
     stand_in: type[Exception] = type(remote.name, (Exception,), members)

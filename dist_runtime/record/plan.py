@@ -1,6 +1,5 @@
 """What the launcher writes before it submits: the app, the runs and how to run them."""
 
-import hashlib
 from typing import Literal
 
 from msgspec import Struct
@@ -22,10 +21,6 @@ class Replay(Struct, frozen=True, tag="replay"):
     function: str
     earlier_calls: int
 
-    @property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(ascii([self.target, self.arguments]).encode()).hexdigest()
-
 
 class Pickled(Struct, frozen=True, tag="pickled"):
     """Load the task function from a pickle, because no command leads to it."""
@@ -37,6 +32,7 @@ class Sweep(Struct, frozen=True):
     format: int
     id: str
     created: float
+    fingerprint: str  # of the command, by which a process below a rank knows not to submit it again
     app: Replay | Pickled
     python_flags: list[str]
     cwd: str

@@ -1,5 +1,6 @@
 """How a rank will get to the task function: by running this command again, or from a pickle."""
 
+import hashlib
 import inspect
 import os
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import cloudpickle
 from hydra.core.singleton import Singleton
+from omegaconf import DictConfig, OmegaConf
 
 from dist_runtime.errors import Refusal
 from dist_runtime.rank import hydra_versions
@@ -29,13 +31,20 @@ def capture_app(task: Task) -> Replay | Pickled:
         installed = (sys.prefix, sys.base_prefix)
         folders = [os.path.abspath(entry) for entry in sys.path]
         return Pickled([entry for entry in folders if not any(map(Path(entry).is_relative_to, installed))])
-    if os.environ.get(COMMAND_VARIABLE) == replay.fingerprint:
+    _sweeps_so_far[replay.function] += 1
+    return replay
+
+
+def fingerprint(task: Task, config: DictConfig) -> str:
+    """What tells this command from others. Refuses one that a rank of the same command has caused."""
+    command = [function_name(task), OmegaConf.to_container(config.hydra.overrides)]
+    digest = hashlib.sha256(ascii(command).encode()).hexdigest()
+    if os.environ.get(COMMAND_VARIABLE) == digest:
         raise Refusal(
             "A process started by one of this sweep's ranks ran the script again, and would have submitted "
             'the sweep again. Put the call to your main function under `if __name__ == "__main__":`.'
         )
-    _sweeps_so_far[replay.function] += 1
-    return replay
+    return digest
 
 
 def pickle_task(task: Task) -> bytes:

@@ -34,6 +34,7 @@ class SweepLauncher:
             format=FORMAT,
             id=secrets.token_hex(6),
             created=time.time(),
+            fingerprint=capture.fingerprint(task, config),
             app=capture.capture_app(task),
             python_flags=capture.python_flags(),
             cwd=os.getcwd(),

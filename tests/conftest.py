@@ -1,0 +1,52 @@
+import contextlib
+import os
+
+import pytest
+
+from support.lab import Lab, why_unavailable
+from support.project import Project
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab_is_available" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder whose sweeps run with dist_local."""
+    with contextlib.closing(Project(tmp_path)) as project:
+        yield project
+
+
+@pytest.fixture(scope="session")
+def lab_is_available():
+    if why := why_unavailable():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(why)
+
+
+@pytest.fixture(scope="session")
+def lab(lab_is_available):
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def cluster(lab, tmp_path):
+    """A user's folder on the login node of the shared lab."""
+    with contextlib.closing(Project(tmp_path, "dist_slurm", lab.prefix)) as project:
+        yield project
+    lab.empty_queue()
+
+
+@pytest.fixture
+def own_cluster(lab_is_available, tmp_path):
+    """Makes a lab and a folder for a test that changes the site or damages it."""
+    with contextlib.ExitStack() as stack:
+
+        def make(*options, path=tmp_path):
+            lab = stack.enter_context(Lab(*options))
+            return lab, stack.enter_context(contextlib.closing(Project(path, "dist_slurm", lab.prefix)))
+
+        yield make

@@ -1,0 +1,115 @@
+import signal
+
+import psutil
+import pytest
+
+from support.project import NO_TORCH
+
+TWO = f"ranks_per_node=2 {NO_TORCH}"
+
+# Rank 1 ends as the test says, once rank 0 has started a daemon and gone to sleep.
+ONE_RANK_FAILS = """
+    import ctypes, subprocess
+    if RANK == 0:
+        subprocess.run("setsid sleep 1000 &", shell=True)
+        (HERE / "ready").touch()
+        time.sleep(1000)
+    wait_for_file("ready")
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "words"),
+    [
+        ("raise ValueError('bad batch')", ["raised ValueError: bad batch", "in main"]),
+        ("sys.exit(3)", ["called sys.exit(3)"]),
+        ("os._exit(0)", ["exited with status 0 before its task had finished"]),
+        ("os.kill(os.getpid(), signal.SIGKILL)", ["was killed by SIGKILL"]),
+        ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(1000)", ["was sent SIGTERM"]),
+        ("ctypes.string_at(0)", ["was killed by SIGSEGV", "in main"]),
+    ],
+    ids=["exception", "exit", "_exit", "kill", "term", "segfault"],
+)
+def test_one_ranks_end_is_the_runs_end(project, statement, words):
+    project.app(ONE_RANK_FAILS.format(statement))
+    output = project.sweep(TWO).fails()
+    on_disk = (project.path / "sweep/0/logs/failure.log").read_text()
+    for text in ("rank 1 on", *words):
+        assert text in output
+        assert text in on_disk
+    assert [row["status"] for row in project.returns()] == ["FAILED"]
+    project.assert_no_process_left()
+
+
+def test_the_other_runs_go_on_and_the_sweeper_gets_the_exception(project):
+    project.app(
+        top="""
+            class Diverged(ArithmeticError):
+                def __init__(self, step, loss):
+                    super().__init__(f"loss {loss} at step {step}")
+        """,
+        body="""
+            if cfg.x == 2:
+                raise Diverged(5, "nan")
+            return cfg.x
+        """,
+    )
+    project.sweep(NO_TORCH, "x=1,2,3").fails()
+    assert project.values() == [1, "loss nan at step 5", 3]
+    assert project.returns()[1]["types"][:2] == ["Diverged", "ArithmeticError"]
+
+
+def test_a_failure_in_top_level_code(project):
+    project.app("pass", top="assert RANK != 1, 'no data on this node'")
+    assert "raised AssertionError: no data on this node" in project.sweep(TWO).fails()
+
+
+def test_exit_0_is_a_success(project):
+    project.app("sys.exit(0)")
+    project.sweep(TWO).succeeds()
+    assert project.values() == [None]
+
+
+def test_a_child_that_the_app_forks_does_not_speak_for_the_rank(project):
+    project.app("""
+        for code in (0, 3):
+            if (pid := os.fork()) == 0:
+                sys.exit(code)
+            os.waitpid(pid, 0)
+        return "parent"
+    """)
+    project.sweep(NO_TORCH).succeeds()
+    assert project.values() == ["parent"]
+
+
+def test_a_result_that_cannot_be_pickled(project):
+    project.app("import threading; return threading.Lock()")
+    assert "its return value cannot be pickled" in project.sweep(NO_TORCH).fails()
+
+
+@pytest.mark.parametrize(
+    ("generations_up", "message"),
+    [(1, "lost the process that starts its ranks"), (2, "was killed by SIGKILL and left no result"), (3, "")],
+    ids=["template", "supervisor", "launcher"],
+)
+def test_no_process_outlives_a_killed_one_of_ours(project, generations_up, message):
+    project.app("""
+        os.system("setsid sleep 1000 &")
+        report(pid=os.getpid())
+        time.sleep(1000)
+    """)
+    sweep = project.sweep(TWO)
+    psutil.Process(project.await_reports(2)[0]["pid"]).parents()[generations_up - 1].kill()
+    assert message in sweep.fails()
+    project.assert_no_process_left()
+
+
+def test_ctrl_c_ends_the_run_and_the_sweep(project):
+    project.app("report(); time.sleep(1000)")
+    sweep = project.sweep(TWO, "x=1,2")
+    project.await_reports(2)
+    sweep.process.send_signal(signal.SIGINT)
+    sweep.fails()
+    assert (project.status(0).state, project.status(1)) == ("cancelled", None)
+    project.assert_no_process_left()

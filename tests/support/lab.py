@@ -1,0 +1,75 @@
+"""The SLURM lab (tests/lab/README.md), as the tests drive it."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from support import ROOT, wait_for
+
+SCRIPT = str(ROOT / "tests" / "lab" / "slurm-lab")
+AS_NOBODY = ["setpriv", "--reuid", "65534", "--regid", "65534", "--clear-groups", "env", "HOME=/tmp"]
+
+
+def why_unavailable():
+    if os.geteuid() != 0:
+        return "the SLURM lab needs root, to make namespaces"
+    path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+    missing = [name for name in ("slurmctld", "slurmd", "munged", "ip") if not shutil.which(name, path=path)]
+    if missing:
+        return f"the SLURM lab needs {', '.join(missing)}; on Debian, scripts/test installs them"
+    probe = subprocess.run(
+        ["unshare", "--pid", "--net", "--fork", "--mount-proc", "true"], capture_output=True
+    )
+    return "the SLURM lab cannot make namespaces here" if probe.returncode else None
+
+
+class Lab:
+    def __init__(self, *options):
+        self.dir = Path(tempfile.mkdtemp(prefix="slurm-lab-"))
+        self.prefix = [SCRIPT, "run", str(self.dir)]
+        chosen = shlex.split(os.environ.get("SLURM_LAB_OPTIONS", ""))
+        subprocess.run([SCRIPT, "up", self.dir, *chosen, *options], check=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        subprocess.run([SCRIPT, "down", self.dir], check=True)
+        shutil.rmtree(self.dir)
+
+    @staticmethod
+    def sharing_python():
+        return [word for path in {sys.base_prefix, sys.prefix, str(ROOT)} for word in ("--share", path)]
+
+    def run(self, *command):
+        done = subprocess.run([*self.prefix, *command], cwd="/", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def on(self, node, *command):
+        return self.run(SCRIPT, "_on", str(self.dir), node, *command)
+
+    def kill_node(self, node):
+        subprocess.run([SCRIPT, "kill-node", self.dir, node], cwd="/", check=True)
+
+    def job(self, job_id, field):
+        return self.run("squeue", "-h", "-t", "all", "-j", job_id, "-O", f"{field}:|").rstrip("|")
+
+    def final_state(self, job_id):
+        def state_if_over():
+            state = self.job(job_id, "State")
+            return state not in ("PENDING", "RUNNING", "COMPLETING", "SIGNALING") and state
+
+        return wait_for(state_if_over, f"job {job_id} to end")
+
+    def preempt(self, node):
+        self.run("sbatch", "-o", "/dev/null", "-p", "urgent", "--exclusive", "-w", node, "--wrap", "true")
+
+    def empty_queue(self):
+        if live := self.run("squeue", "-h", "-o", "%i", "-r").split():
+            subprocess.run([*self.prefix, "scancel", *live], cwd="/", capture_output=True)
+        wait_for(lambda: not self.run("squeue", "-h"), "the queue to empty")

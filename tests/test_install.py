@@ -1,0 +1,50 @@
+"""Installed as users install it, into an environment that borrows only the dependencies from this one."""
+
+import shutil
+import site
+import subprocess
+import sys
+import venv
+
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.install
+
+PIP = ["-m", "pip", "--quiet", "--isolated"]
+OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
+
+
+@pytest.mark.parametrize("how", ["wheel", "git", "editable"])
+def test_the_plugin_is_found_and_the_example_runs(project, how):
+    source, env = project.path / "source", project.path / "env"
+    for name in ("dist_runtime", "hydra_plugins"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    shutil.copytree(ROOT / "example_app", project.path / "mine")
+    venv.create(env, symlinks=True)
+    (packages,) = env.glob("lib/*/site-packages")
+    (packages / "zz_borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    python = env / "bin/python"
+
+    if how == "wheel":
+        subprocess.run([sys.executable, *PIP, "wheel", *OFFLINE, "-w", project.path, source], check=True)
+        target = list(project.path.glob("*.whl"))
+    elif how == "git":
+        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
+            subprocess.run([*git, *words], check=True)
+        target = [f"git+{source.as_uri()}"]
+    else:
+        target = ["-e", source]
+    subprocess.run([python, *PIP, "install", "--ignore-installed", *OFFLINE, *target], check=True)
+
+    home = (
+        project.start(python, "-c", "import dist_runtime; print(*dist_runtime.__path__)").succeeds().strip()
+    )
+    assert home == str((source if how == "editable" else packages) / "dist_runtime")
+    assert (project.path / home / "py.typed").exists()
+    project.start(python, "mine/train.py", *project.sweep_arguments("", "epochs=3")).succeeds()
+    assert project.values()[0] > 0.8

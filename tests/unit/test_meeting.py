@@ -1,0 +1,36 @@
+import asyncio
+import json
+import os
+from types import SimpleNamespace as Space
+
+from dist_runtime.node import meeting
+from dist_runtime.record.folder import RunRecord
+
+
+def test_strays_on_the_control_port_take_no_seat(tmp_path):
+    post = Space(
+        record=RunRecord(tmp_path),
+        job=Space(task=Space(life="1", node_rank=0, local_id=0, node_names=["here"])),
+        batch=Space(
+            layout=Space(nodes=1, tasks=1, tasks_per_node=1),
+            policy=Space(network_interface=None, rendezvous_timeout_s=60),
+        ),
+    )
+    hello = json.dumps({"type": "Hello", "token": "é", "node_rank": 0, "local_id": 0, "host": "stray"})
+
+    async def meet():
+        lobby = meeting.Lobby(post)
+        gathering = asyncio.create_task(lobby.gather())
+        while not post.record.meeting_file("1").exists():
+            await asyncio.sleep(0.01)
+        port = json.loads(post.record.meeting_file("1").read_text())["port"]
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"GET / HTTP/1.0\n\xff\xfe\n[1]\n" + hello.encode() + b"\n")
+        assert await reader.read() == b""
+        writer.close()
+        channel = await meeting.join(post)
+        await gathering
+        channel.close()
+        return [member.hello.host for member in lobby.members]
+
+    assert asyncio.run(meet()) == [os.uname().nodename]
