@@ -7,18 +7,28 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dist_runtime.errors import Interrupted
+    from dist_runtime.rank.checkpoint.checkpointer import Checkpointer
     from dist_runtime.rank.runtime import Runtime, distributed, init
+    from dist_runtime.rank.stopping import should_stop
 
-__all__ = ["Runtime", "distributed", "init"]
+__all__ = ["Checkpointer", "Interrupted", "Runtime", "distributed", "init", "should_stop"]
 
-_HOMES = {"Runtime": "runtime", "distributed": "runtime", "init": "runtime"}
+_HOMES = {
+    "Checkpointer": "rank.checkpoint.checkpointer",
+    "Interrupted": "errors",
+    "Runtime": "rank.runtime",
+    "distributed": "rank.runtime",
+    "init": "rank.runtime",
+    "should_stop": "rank.stopping",
+}
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for a lazy one
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.rank.{_HOMES[name]}"), name)
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         return globals()[name]
 
 

@@ -19,3 +19,7 @@ class Interrupted(SystemExit):
 
     def __init__(self, code: int = os.EX_TEMPFAIL) -> None:
         super().__init__(code)
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved or restored. Those that were committed before are untouched."""

@@ -1,4 +1,4 @@
-"""Classify scikit-learn's handwritten digits with DistributedDataParallel."""
+"""Classify scikit-learn's handwritten digits with DistributedDataParallel, resumably."""
 
 import logging
 
@@ -43,16 +43,18 @@ def main(cfg: DictConfig) -> float:
     loader = DataLoader(train_data, batch_size=max(1, cfg.batch_size // rt.world_size), sampler=sampler)
 
     net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, 10)).to(rt.device)
-    model = DistributedDataParallel(net)
+    # Otherwise DDP sums in another order just after a resume, which changes the last bits.
+    model = DistributedDataParallel(net, find_unused_parameters=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr)
 
-    for epoch in range(cfg.epochs):
-        sampler.set_epoch(epoch)
-        for images, labels in loader:
+    checkpoints = dist_runtime.Checkpointer({"model": model, "optimizer": optimizer})
+    for _epoch, batches in checkpoints.epochs(loader, cfg.epochs):  # goes on where the last attempt stopped
+        for images, labels in batches:
             loss = nn.functional.cross_entropy(model(images.to(rt.device)), labels.to(rt.device))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            checkpoints.step()  # saves when due; saves and leaves when SLURM wants the nodes
 
     result = accuracy(net, validation_data, rt)
     log.info("lr=%g on %d ranks: validation accuracy %.4f", cfg.lr, rt.world_size, result)

@@ -23,7 +23,12 @@ from dist_runtime.record.status import Failure
 from dist_runtime.system import processes
 
 # Optimizers import torch._dynamo on first use, which takes half as long again as torch.
-_PRELOADED = ("torch", "torch._dynamo", "dist_runtime.rank.runtime", "dist_runtime.rank.config")
+_PRELOADED = (
+    "torch",
+    "torch._dynamo",
+    "dist_runtime.rank.checkpoint.checkpointer",
+    "dist_runtime.rank.config",
+)
 
 
 def main() -> NoReturn:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.rank import app, job
+from dist_runtime.rank import app, job, signals
 from dist_runtime.rank.link import Link, open_link
 from dist_runtime.rank.messages import Assignment, Terminated
 from dist_runtime.rank.outcome import Outcome
@@ -41,7 +41,7 @@ def _prepare_process(link: Link) -> None:
     wrapt.register_post_import_hook(adapt_export, "submitit.helpers")
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: link.send(Terminated()))
+    signals.on_sigterm(lambda: link.send(Terminated()))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
 
 

@@ -5,6 +5,8 @@ import os
 import sys
 from typing import Any, NoReturn
 
+from dist_runtime.errors import Interrupted
+from dist_runtime.rank import link
 from dist_runtime.rank.app import Task
 from dist_runtime.rank.messages import Assignment
 from dist_runtime.rank.outcome import Outcome
@@ -61,13 +63,18 @@ def _reporting(task: Task, outcome: Outcome) -> Task:
 
 
 def _call(task: Task, config: Any) -> Any:
-    rank_pid = os.getpid()
+    value = None
     try:
-        return task(config)
+        value = task(config)
     except SystemExit as leaving:
-        if leaving.code not in (None, 0) or os.getpid() != rank_pid:
+        supervisor = link.current()
+        if supervisor is None or not (leaving.code in (None, 0) or supervisor.stopped_at):
             raise
-        return None
+    if (supervisor := link.current()) and supervisor.stopped_at:
+        if supervisor.assignment.rank == 0:
+            supervisor.send(supervisor.stopped_at)
+        raise Interrupted
+    return value
 
 
 def _store_result(assignment: Assignment, value: object) -> None:

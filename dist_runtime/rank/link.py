@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import threading
 from collections.abc import Callable
 
-from dist_runtime.rank.messages import Assignment, Report
+from dist_runtime.rank.messages import Assignment, Report, Saved
 from dist_runtime.record import files
 from dist_runtime.system import processes
 
@@ -18,6 +19,8 @@ class Link:
         self._pid = os.getpid()
         self._socket = socket.socket(fileno=fd)
         self._unread = b""
+        self._listener: threading.Thread | None = None
+        self.stopped_at: Saved | None = None  # set once should_stop() has said yes
         self._sending = threading.RLock()  # re-entered by the SIGTERM handler
         self.assignment = files.decode(self._read_line(), Assignment)
 
@@ -32,14 +35,19 @@ class Link:
                 self._socket.sendall(files.encode(report) + b"\n")
 
     def on_stop(self, callback: Callable[[], None]) -> None:
-        """Call back from a thread once a Stop has come, also if it came earlier."""
+        """Call back from a thread once a Stop has come. If one is waiting already, call back now."""
+        if self._listener is None and (self._unread or select.select([self._socket], [], [], 0)[0]):
+            callback()
+            return
 
         def wait() -> None:
             if self._read_line():
                 callback()
 
-        with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            threading.Thread(target=wait, name="dist-runtime-link", daemon=True).start()
+        if self._listener is None:
+            self._listener = threading.Thread(target=wait, name="dist-runtime-link", daemon=True)
+            with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
+                self._listener.start()
 
     def _read_line(self) -> bytes:
         # Not a buffered file: a daemon thread that holds its lock aborts the interpreter's exit.

@@ -14,8 +14,8 @@ from typing import ParamSpec, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from dist_runtime.errors import StartupError
-from dist_runtime.rank import hydra_run, link, placement, rendezvous
+from dist_runtime.errors import Interrupted, StartupError
+from dist_runtime.rank import hydra_run, link, placement, rendezvous, stopping, stores
 from dist_runtime.rank.devices import choose_devices, why_no_gpu
 from dist_runtime.rank.placement import Placement
 
@@ -126,6 +126,8 @@ def distributed(
                     _leave()
                 raise
             _leave()
+            if stopping.was_answered():
+                raise Interrupted
             return result
 
         return joined
@@ -137,6 +139,7 @@ def distributed(
 def _leave() -> None:
     global _joined
     joined, _joined = _joined, None
+    stopping.end_run()
     if joined is not None and joined.owns_group and joined.pid == os.getpid() and dist.is_initialized():
         dist.destroy_process_group()
 
@@ -167,9 +170,11 @@ def _adopt(place: Placement) -> tuple[Placement, Path]:
         place = Placement(rank=rank, local_rank=rank, world_size=world_size, local_world_size=world_size)
     if link.current() is not None:
         return place, _own_output_dir()
-    folders = [_own_output_dir()]
-    dist.broadcast_object_list(folders)
-    return place, folders[0]
+    store, _, _ = stores.of_this_run("output_dir")
+    if rank == 0:
+        stores.append(store, "folder", str(_own_output_dir()))
+    store.wait(["folder"])
+    return place, Path(stores.read_all(store, "folder", str)[0])
 
 
 def _devices(place: Placement, backend: str | None) -> tuple[torch.device, ...]:

@@ -17,6 +17,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from dist_runtime.errors import StartupError
+from dist_runtime.rank import placement
 from dist_runtime.record import files
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ T = TypeVar("T")
 _LINGER_S = 5
 
 _open: dict[tuple[int, int, bool], dist.TCPStore] = {}
-_groups_made: Counter[tuple[int, int]] = Counter()
+_times_used: Counter[str] = Counter()
 
 
 def take_over_rendezvous() -> None:
@@ -42,10 +43,7 @@ def fresh_store(
             _await_server(hostname, port, timeout)
         _open[key] = _connect(hostname, port, serves, timeout, use_libuv)
         atexit.register(_leave, key, world_size)
-    _groups_made[port, world_size] += 1
-    # torchrun's store also outlives its restarts.
-    life = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"dist_runtime/{life}/{world_size}/{_groups_made[port, world_size]}", _open[key])
+    return dist.PrefixStore(_fresh_prefix(f"group/{port}/{world_size}"), _open[key])
 
 
 def _connect(host: str, port: int, serves: bool, timeout: timedelta, use_libuv: bool) -> dist.TCPStore:
@@ -65,7 +63,35 @@ def append(store: dist.Store, key: str, value: object) -> None:
 
 
 def read_all(store: dist.Store, key: str, kind: type[T]) -> list[T]:
-    return [files.decode(line, kind) for line in store.get(key).splitlines()]
+    return [files.decode(line, kind) for line in store.get(key).splitlines()] if store.check([key]) else []
+
+
+def clone(store: dist.Store) -> dist.Store:
+    """The same keys over a connection of its own."""
+    copy: dist.Store = store.clone()  # type: ignore[attr-defined]
+    return copy
+
+
+def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
+    """Fresh keys for one purpose, with our rank and the world's size. All ranks ask in the same order."""
+    if dist.is_initialized():
+        store, rank, size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+    elif (place := placement.detect(os.environ)).world_size == 1:
+        store, rank, size = dist.HashStore(), 0, 1
+    elif "MASTER_PORT" in os.environ:
+        rank, size = place.rank, place.world_size
+        store = fresh_store(
+            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), rank, size, timedelta(hours=1)
+        )
+    else:
+        raise StartupError("The ranks have not met yet. Call dist_runtime.init() first.")
+    return dist.PrefixStore(_fresh_prefix(f"{purpose}/{size}"), clone(store)), rank, size
+
+
+def _fresh_prefix(name: str) -> str:
+    _times_used[name] += 1
+    # torchrun's store also outlives its restarts.
+    return f"dist_runtime/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_times_used[name]}"
 
 
 def _await_server(host: str, port: int, timeout: timedelta) -> None:

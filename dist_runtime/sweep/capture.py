@@ -2,11 +2,15 @@
 
 import hashlib
 import inspect
+import io
+import marshal
 import os
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 from hydra.core.singleton import Singleton
@@ -48,8 +52,16 @@ def fingerprint(task: Task, config: DictConfig) -> str:
 
 
 def pickle_task(task: Task) -> bytes:
+    buffer = io.BytesIO()
+    pickler: Any = cloudpickle.Pickler(buffer)
+    # cloudpickle would blank the file name of the code that it carries, and with it a traceback's lines.
+    reduce = pickler.reducer_override
+    pickler.reducer_override = lambda value: (
+        (marshal.loads, (marshal.dumps(value),)) if isinstance(value, CodeType) else reduce(value)
+    )
     try:
-        return bytes(cloudpickle.dumps((task, Singleton.get_state(), hydra_versions.active_whitelist())))
+        pickler.dump((task, Singleton.get_state(), hydra_versions.active_whitelist()))
+        return buffer.getvalue()
     except Exception as error:
         raise Refusal(
             f"{function_name(task)} is not started by @hydra.main from a file, so it must be pickled, and "

@@ -53,6 +53,7 @@ def main(cfg):
 {start}
 """
 
+IMPORTABLE = [str(ROOT / "tests/plugins"), str(ROOT / "tests")]
 GUARDED = 'if __name__ == "__main__":\n    main()'
 # Apps that never import torch start sooner without the template's import.
 NO_TORCH = "preload=false"
@@ -85,7 +86,7 @@ class Project:
         self.env = {
             **os.environ,
             "TEST_PROJECT": str(path),
-            "PYTHONPATH": ":".join(filter(None, [str(ROOT / "tests/plugins"), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": ":".join(filter(None, [*IMPORTABLE, os.environ.get("PYTHONPATH")])),
         }
         self.commands = []
         (path / "reports").mkdir(parents=True)

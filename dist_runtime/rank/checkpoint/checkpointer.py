@@ -1,0 +1,230 @@
+"""`Checkpointer`: when to save, and what a save means for the loop around it."""
+
+import logging
+import math
+import os
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dist_runtime.errors import CheckpointError, Interrupted
+from dist_runtime.rank import link, stopping, stores
+from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, schedule, snapshot
+from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
+from dist_runtime.rank.checkpoint.peers import Peers
+from dist_runtime.rank.checkpoint.restoring import Restorer
+from dist_runtime.rank.checkpoint.shelf import Shelf
+from dist_runtime.rank.messages import Saved
+from dist_runtime.rank.runtime import init
+from dist_runtime.system import memory, processes
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_WRITER = "dist-runtime-checkpoint"
+
+
+class Checkpointer:
+    """Saves a run's state as it trains and when it must stop, and restores it in the next attempt.
+
+    Every rank makes one with the same arguments, and makes the same calls on it.
+
+    Args:
+        state: Modules, optimizers, and anything else with `state_dict()` and `load_state_dict()`, by name.
+        every_steps: Save each time the steps done are a multiple of this.
+        every_s: Save this long after the last save. With neither, the cost of a save sets the interval.
+        keep: How many checkpoints to keep.
+        directory: Where they are read and written. By default `checkpoints` in the run's folder.
+        per_rank: The names of modules and optimizers that differ by rank, such as pipeline stages.
+        background: Whether periodic saves are written while training goes on. By default, if memory allows.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        *,
+        every_steps: int | None = None,
+        every_s: float | None = None,
+        keep: int = 2,
+        directory: str | os.PathLike[str] | None = None,
+        per_rank: Collection[str] = (),
+        background: bool | None = None,
+    ) -> None:
+        _check_arguments(state, every_steps, every_s, keep)
+        self._shared, self._own = entries.sort_entries(
+            state, [per_rank] if isinstance(per_rank, str) else per_rank
+        )
+        self._every_steps, self._every_s = every_steps, every_s
+        self._keep, self._background = keep, background
+        self._runtime = init()
+        self._shelf = Shelf(
+            self._runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
+        )
+        self._peers = Peers(*stores.of_this_run("checkpoints"))
+        self._agreement = stopping.listen()
+        self._epochs = Epochs(self._runtime.devices)
+        self._buffer = snapshot.KeptBuffer()
+        self._steps = self._saves = 0
+        self._token: str | None = None  # names this attempt's drafts, once the folder has been looked at
+        self._due = math.inf
+        self._error: CheckpointError | None = None
+        self._has_warned = False
+
+    def restore(self) -> int:
+        """Load the newest checkpoint, if there is one. Returns the number of steps done."""
+        self._finish_writing()
+        restored = Restorer(
+            self._shelf, self._shared, self._own, self._peers, self._runtime.devices
+        ).restore()
+        if restored is not None:
+            self._steps = restored.step
+            self._epochs.apply(restored.place, restored.random_state)
+            if restored.random_state is not None:
+                randomness.apply(restored.random_state, self._runtime.devices)
+        self._begin(may_exist=True)
+        return self._steps
+
+    def epochs(self, loader: Iterable[T], n: int) -> Iterator[tuple[int, Batches[T]]]:
+        """Yield each of `n` epochs that is not done, with what is left of its batches.
+
+        It restores first, unless `restore()` has been called.
+        """
+        if isinstance(loader, Iterator) and not loaders.is_stateful(loader):
+            raise TypeError("epochs() goes through the loader many times. Pass the loader, not an iterator.")
+        if self._token is None:
+            self.restore()
+        return self._epochs.run(loader, n)
+
+    def step(self) -> None:
+        """Count one step as done, and save if that is due.
+
+        Raises:
+            Interrupted: The run must stop, and this step is saved.
+            CheckpointError: A save has failed, here or in the background.
+        """
+        agreement = self._agreement
+        if self._token is None:
+            self._begin(may_exist=False)
+        self._steps += 1
+        if time.monotonic() >= self._due:
+            self._set_timer()  # in case the ranks miss each other this time
+            agreement.want_save()
+        agreement.boundary()
+        if agreement.must_stop:
+            self._stop()
+        elif agreement.must_save or (self._every_steps and self._steps % self._every_steps == 0):
+            agreement.must_save = False
+            self._save(is_periodic=True)
+        elif self._error is not None:
+            self._finish_writing()
+
+    def save(self) -> None:
+        """Save now. Returns once the checkpoint is committed."""
+        if self._token is None:
+            self._begin(may_exist=False)
+        self._save(is_periodic=False)
+
+    def _begin(self, may_exist: bool) -> None:
+        def name_drafts(_: object) -> str:
+            if not may_exist and self._shelf.newest_first():
+                raise CheckpointError(
+                    "it holds checkpoints already. Call restore() first, to go on from them"
+                )
+            return uuid.uuid4().hex
+
+        self._token = self._peers.together(f"Using {self._shelf.path}", lambda: None, name_drafts, str)
+        self._set_timer()
+
+    def _stop(self) -> None:
+        try:
+            self._finish_writing()
+        except CheckpointError:
+            log.warning("Trying once more, since the run is stopping")
+        self._save(is_periodic=False)
+        if not self._epochs.is_on_last_batch:  # else the run may yet finish
+            raise Interrupted
+
+    def _save(self, is_periodic: bool) -> None:
+        self._finish_writing()
+        started = time.monotonic()
+        taken = snapshot.take(self._steps, self._shared, self._own, self._peers.rank, self._peers.world_size)
+        # The random state last, since asking a loader for its state can draw from it.
+        loop = {"place": self._epochs.capture(), "random": randomness.capture(self._runtime.devices)}
+        taken = replace(taken, loop=entries.serialise(loop))
+        self._saves += 1
+        self._due = math.inf
+        if not (is_periodic and self._may_copy(taken)):
+            self._write(taken, started, stall_s=None)
+            return
+        taken = self._buffer.hold(taken)
+        # No daemon, so that a process which ends meanwhile finishes the save first.
+        writer = threading.Thread(
+            target=self._write_in_background, args=[taken, started, time.monotonic() - started], name=_WRITER
+        )
+        with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
+            writer.start()
+
+    def _may_copy(self, taken: snapshot.Snapshot) -> bool:
+        if self._background is not None:
+            return self._background
+        # The node's other ranks are about to ask for as much, and the app should keep half of what is left.
+        lacking = self._buffer.bytes_lacking(taken)
+        return not lacking or 2 * lacking * self._runtime.local_world_size < memory.available_bytes()
+
+    def _write_in_background(self, taken: snapshot.Snapshot, started: float, stall_s: float) -> None:
+        try:
+            self._write(taken, started, stall_s)
+        except Exception as error:
+            log.error("%s", error)  # now, for there may be no further step to raise it from
+            self._error = error if isinstance(error, CheckpointError) else CheckpointError(str(error))
+
+    def _write(self, taken: snapshot.Snapshot, started: float, stall_s: float | None) -> None:
+        try:
+            saving.save(
+                taken, self._shelf, self._shelf.draft(f"{self._token}-{self._saves}"), self._keep, self._peers
+            )
+        finally:
+            total_s = time.monotonic() - started
+            self._set_timer(total_s if stall_s is None else stall_s, total_s)
+        supervisor = link.current()
+        if supervisor is None or self._peers.rank != 0:
+            return
+        supervisor.send(Saved(taken.step))
+        if total_s > supervisor.assignment.notice_s and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A save takes %.1f s, but the time limit gives only %d s of notice, so the last steps "
+                "would be lost. Raise hydra.launcher.signal_delay_s, and timeout_min to at least twice that.",
+                *(total_s, supervisor.assignment.notice_s),
+            )
+
+    def _set_timer(self, stall_s: float = 0, total_s: float = 0) -> None:
+        if self._peers.rank == 0:
+            self._due = time.monotonic() + schedule.interval_s(
+                self._every_steps, self._every_s, stall_s, total_s
+            )
+
+    def _finish_writing(self) -> None:
+        # Any Checkpointer's writer: an earlier one may be committing to the same folder.
+        for thread in threading.enumerate():
+            if thread.name == _WRITER:
+                thread.join()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+
+def _check_arguments(state: object, every_steps: int | None, every_s: float | None, keep: int) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f'The state is a {type(state).__name__}. Pass a dict, like {{"model": model}}.')
+    for name, count in (("every_steps", 1 if every_steps is None else every_steps), ("keep", keep)):
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"{name} must be a whole number of 1 or more, not {count!r}.")
+    if every_s is not None and not every_s > 0:
+        raise ValueError(f"every_s must be a positive number of seconds, not {every_s!r}.")

@@ -1,0 +1,145 @@
+"""Epoch loops that resume at the very batch, with the same random numbers.
+
+A loader that has state jumps there. Any other is started as it was at the beginning of the epoch, and
+read up to that batch; this also repeats the draws of its sampler and its workers.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from dist_runtime.errors import CheckpointError
+from dist_runtime.rank.checkpoint import loaders, randomness
+
+T = TypeVar("T")
+
+
+class Epochs:
+    """Where this rank is in the app's epoch loops."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+        self._loops_done = 0
+        self._count = 0
+        self._current: Batches[Any] | None = None
+        self._saved: dict[str, Any] | None = None
+
+    @property
+    def is_on_last_batch(self) -> bool:
+        current = self._current
+        return current is not None and current.epoch == self._count - 1 and current.is_at_end
+
+    def capture(self) -> dict[str, Any]:
+        if self._saved is not None:  # restored, and the loop has yet to get there
+            return self._saved
+        place = self._current.capture() if self._current is not None else {"epoch": 0, "batches": 0}
+        return {"loop": self._loops_done, **place}
+
+    def apply(self, saved: dict[str, Any], random_state: randomness.State | None) -> None:
+        """Without a random state the ranks have changed, and only the epoch's number still holds."""
+        kept = {**saved, "random": random_state} if random_state else {**saved, "batches": 0, "loader": None}
+        is_underway = saved["loop"] or saved["epoch"] or saved["batches"]
+        self._saved = kept if is_underway else None
+
+    def run(self, loader: Iterable[T], count: int) -> Iterator[tuple[int, "Batches[T]"]]:
+        saved, first = self._saved, 0
+        if saved is not None and saved["loop"] > self._loops_done:
+            first = count
+        elif saved is not None:
+            first, self._saved = saved["epoch"], None
+            self._prepare(loader, saved)
+        self._count = count
+        try:
+            for epoch in range(first, count):
+                for part in loaders.parts(loader):
+                    if callable(getattr(part, "set_epoch", None)):
+                        part.set_epoch(epoch)
+                is_resumed = saved is not None and epoch == first and saved["batches"]
+                self._current = Batches(loader, epoch, self._devices, saved if is_resumed else None)
+                yield epoch, self._current
+        finally:
+            self._current = None
+            self._loops_done += 1
+
+    def _prepare(self, loader: Iterable[Any], saved: dict[str, Any]) -> None:
+        if (
+            saved["epoch"]
+            and getattr(loader, "persistent_workers", False)
+            and not loaders.is_stateful(loader)
+        ):
+            iter(loader)  # only the first epoch's iter() draws a seed for persistent workers
+        if saved.get("loader") is not None:
+            loaders.apply(loader, saved["loader"], from_next_epoch=not saved["batches"])
+        if saved.get("random") is not None:
+            randomness.apply(saved["random"], self._devices)
+
+
+class Batches(Generic[T]):
+    """What is left of one epoch."""
+
+    def __init__(
+        self, loader: Iterable[T], epoch: int, devices: Sequence[torch.device], saved: dict[str, Any] | None
+    ) -> None:
+        self.epoch = epoch
+        self._loader, self._devices, self._saved = loader, devices, saved
+        self._taken = self._skipped = int(saved["batches"]) if saved else 0
+        self._at_start: randomness.State | None = None
+        self._is_left = False
+
+    def __len__(self) -> int:
+        return len(self._loader) - self._skipped  # type: ignore[arg-type]
+
+    @property
+    def is_at_end(self) -> bool:
+        try:
+            return self._is_left or self._taken - self._skipped == len(self)
+        except TypeError:
+            return False
+
+    def capture(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        loader = loaders.capture(self._loader)
+        if self._is_left:
+            return {"epoch": self.epoch + 1, "batches": 0, "loader": loader}
+        return {"epoch": self.epoch, "batches": self._taken, "loader": loader, "at_start": self._at_start}
+
+    def __iter__(self) -> Iterator[T]:
+        if self._at_start is not None:
+            raise CheckpointError("An epoch's batches can be gone through only once. Ask epochs() for more.")
+        try:
+            for batch in self._start():
+                self._taken += 1
+                yield batch
+        finally:
+            self._is_left = True
+
+    def _start(self) -> Iterator[T]:
+        generators = loaders.generators(self._loader)
+        saved, self._saved = self._saved, None
+        if saved is None:
+            self._at_start = randomness.capture(self._devices, generators)
+            return _no_restart(iter(self._loader))
+        self._at_start = saved["at_start"]
+        randomness.apply(saved["at_start"], self._devices, generators)
+        batches = _no_restart(iter(self._loader))
+        if saved["loader"]["state"] is None or not loaders.is_stateful(self._loader):
+            found = sum(1 for _ in itertools.islice(batches, self._skipped))
+            if found < self._skipped:
+                raise CheckpointError(
+                    f"The checkpoint is at batch {self._skipped} of its epoch, but the loader has only "
+                    f"{found}. Resume with the same data and batch size."
+                )
+        randomness.apply(
+            {**saved["random"], "generators": saved["loader"]["generators"]}, self._devices, generators
+        )
+        return batches
+
+
+def _no_restart(iterator: Iterator[T]) -> Iterator[T]:
+    """Shields an iterator from further `iter()` calls, which rewind one that is its own loader."""
+    end: Any = object()
+    while (item := next(iterator, end)) is not end:
+        yield item

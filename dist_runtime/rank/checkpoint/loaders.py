@@ -1,0 +1,57 @@
+"""Data loaders: their state, and the random numbers that `iter(loader)` draws."""
+
+from typing import Any
+
+import torch
+
+from dist_runtime.rank.checkpoint import randomness
+
+
+def is_stateful(value: object) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def parts(loader: Any) -> list[Any]:
+    """The loader and whatever decides its order."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    found = [loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
+    found.append(getattr(loader, "dataset", None))
+    return list({id(part): part for part in found if part is not None}.values())
+
+
+def generators(loader: Any) -> list[torch.Generator]:
+    found = (getattr(part, "generator", None) for part in parts(loader))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def capture(loader: Any) -> dict[str, Any]:
+    state = loader.state_dict() if is_stateful(loader) else None
+    return {"state": state, "generators": [generator.get_state() for generator in generators(loader)]}
+
+
+def apply(loader: Any, saved: dict[str, Any], *, from_next_epoch: bool = False) -> None:
+    state = saved["state"]
+    if state is not None and is_stateful(loader):
+        if from_next_epoch and "_iterator_finished" in state:  # the app may have left the epoch early
+            state = {**state, "_iterator_finished": True}
+        loader.load_state_dict(state)
+        _resume_without_drawing(loader)
+    for generator, generator_state in zip(generators(loader), saved["generators"], strict=False):
+        generator.set_state(generator_state)
+
+
+def _resume_without_drawing(loader: Any) -> None:
+    """The iterator that takes up the saved one draws a seed, where an unbroken run draws nothing.
+
+    It cannot be made now, since the app may have yet to tell its sampler the epoch.
+    """
+    make_iterator = getattr(type(loader), "_get_iterator", None)
+    if make_iterator is None:
+        return
+
+    def once() -> Any:
+        del loader._get_iterator
+        with randomness.preserved(generators=generators(loader)):
+            return make_iterator(loader)
+
+    loader._get_iterator = once

@@ -1,0 +1,175 @@
+"""Reading the newest checkpoint that every rank can read."""
+
+import contextlib
+import io
+import logging
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from dist_runtime.errors import CheckpointError
+from dist_runtime.rank.checkpoint import shelf as shelves
+from dist_runtime.rank.checkpoint.entries import Own, Shared, Stored, Tensors
+from dist_runtime.rank.checkpoint.peers import Peers
+from dist_runtime.rank.checkpoint.saving import SHARED_FILE, rank_file
+from dist_runtime.rank.checkpoint.shelf import Damaged, Shelf
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Restored:
+    step: int
+    place: dict[str, Any]  # in the epoch loop
+    random_state: dict[str, Any] | None  # None if the number of ranks has changed
+
+
+class Restorer:
+    def __init__(
+        self,
+        shelf: Shelf,
+        shared: Mapping[str, Shared],
+        own: Mapping[str, Own],
+        peers: Peers,
+        devices: Sequence[torch.device],
+    ) -> None:
+        self._shelf, self._shared, self._own, self._peers, self._devices = shelf, shared, own, peers, devices
+        self._restored: Restored | None = None
+
+    def restore(self) -> Restored | None:
+        """None if there has never been a checkpoint."""
+        doing = f"Restoring from {self._shelf.path}"
+        names = self._peers.together(doing, lambda: None, lambda _: self._list(), list[str])
+        damage: dict[Path, str] = {}
+        for checkpoint in (self._shelf.path / name for name in names):
+            if problem := self._try(checkpoint):
+                damage[checkpoint] = problem
+                continue
+            if self._peers.rank == 0:
+                self._pass_over(damage)
+                log.info("Resuming at step %d from %s", shelves.step_of(checkpoint), checkpoint)
+            return self._restored
+        if damage:
+            reasons = "".join(f"\n  {path.name}: {problem}" for path, problem in damage.items())
+            raise CheckpointError(
+                f"No checkpoint in {self._shelf.path} can be read:{reasons}\n"
+                "Put back a good copy, or move the folder away to start from step 0."
+            )
+        return None
+
+    def _list(self) -> list[str]:
+        self._shelf.sweep_up()
+        if shelves.is_checkpoint(self._shelf.path):
+            raise CheckpointError("that is one checkpoint. Pass the folder above it as directory")
+        return [path.name for path in self._shelf.newest_first()]
+
+    def _try(self, checkpoint: Path) -> str:
+        """What is wrong with it on any rank."""
+
+        def load() -> str:
+            try:
+                self._restored = self._load(checkpoint)
+            except Damaged as damaged:
+                return str(damaged)
+            return ""
+
+        return self._peers.together(f"Restoring {checkpoint}", load, lambda found: max(found, key=bool), str)
+
+    def _pass_over(self, damage: dict[Path, str]) -> None:
+        for path, problem in damage.items():
+            log.warning("Passing over the damaged checkpoint %s: %s", path, problem)
+            with contextlib.suppress(OSError):  # the folder may be read-only, for an evaluation
+                self._shelf.set_aside(path)
+
+    def _load(self, checkpoint: Path) -> Restored:
+        manifest = shelves.read_manifest(checkpoint)
+        if self._peers.rank == 0:
+            shelves.check_whole(checkpoint)
+        is_same_world = manifest.world_size == self._peers.world_size
+        with _reading():
+            reader = FileSystemReader(checkpoint)
+            metadata = reader.read_metadata()
+            shared = pickle.loads((checkpoint / SHARED_FILE).read_bytes())
+            mine = pickle.loads(
+                (checkpoint / rank_file(self._peers.rank if is_same_world else 0)).read_bytes()
+            )
+        if absent := (self._shared.keys() - shared.keys()) | (self._own.keys() - mine["own"].keys()):
+            raise CheckpointError(
+                f"it has no {min(absent)!r} of this kind, only {sorted([*shared, *mine['own']])}. "
+                "Resume with the same state and per_rank, or use another directory"
+            )
+        followers = [
+            name
+            for name, entry in self._own.items()
+            if is_same_world or (entry.may_follow and name in manifest.alike)
+        ]
+        with _reading():
+            rests = {name: self._deserialise(shared[name]) for name in self._shared}
+            own = {name: self._deserialise(mine["own"][name]) for name in followers}
+            buffers, loop = self._deserialise(mine["buffers"]), self._deserialise(mine["loop"])
+        tensors = {name: self._targets(name, metadata, rests[name]) for name in self._shared}
+        with _reading():
+            _read_tensors(reader, metadata, tensors)
+        for name, entry in self._shared.items():
+            entry.apply(tensors[name] | buffers.get(name, {}), rests[name])
+        for name in followers:
+            self._own[name].apply(own[name])
+        if not is_same_world and self._peers.rank == 0:
+            self._name_what_is_left(manifest.world_size, followers, loop["place"])
+        return Restored(manifest.step, loop["place"], loop["random"] if is_same_world else None)
+
+    def _targets(self, name: str, metadata: Metadata, rest: Any) -> Tensors:
+        stored: Stored = {
+            key.removeprefix(f"{name}."): entry
+            for key, entry in metadata.state_dict_metadata.items()
+            if key.startswith(f"{name}.") and isinstance(entry, TensorStorageMetadata)
+        }
+        try:
+            return self._shared[name].targets(stored, rest)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"in {name!r}, {error}. Resume the same model, or use another directory"
+            ) from None
+
+    def _deserialise(self, data: bytes) -> Any:
+        def place(storage: Any, location: str) -> Any:
+            if not location.startswith("cuda") or self._devices[0].type != "cuda":
+                return storage
+            # The saved GPU may be another rank's now.
+            return storage.cuda(location if torch.device(location) in self._devices else self._devices[0])
+
+        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+
+    def _name_what_is_left(self, saved_by: int, followers: list[str], place: dict[str, Any]) -> None:
+        left = [*(repr(name) for name in self._own if name not in followers), "the random state"]
+        if place["batches"]:
+            left.append(f"the place in epoch {place['epoch']}, which starts again")
+        log.warning(
+            "The checkpoint was saved by %d ranks, and there are %d now. Not restored: %s.",
+            *(saved_by, self._peers.world_size, ", ".join(left)),
+        )
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError, ImportError):
+        raise  # not the checkpoint's fault
+    except Exception as error:
+        raise Damaged(f"{type(error).__name__}: {error}") from error
+
+
+@torch.no_grad()
+def _read_tensors(reader: FileSystemReader, metadata: Metadata, tensors: dict[str, Tensors]) -> None:
+    """`dcp.load` for one rank, in place, which needs nothing from the others."""
+    planner = DefaultLoadPlanner()
+    planner.set_up_planner({name: part for name, part in tensors.items() if part}, metadata)
+    reader.set_up_storage_reader(metadata, is_coordinator=False)
+    reader.read_data(planner.create_local_plan(), planner).wait()

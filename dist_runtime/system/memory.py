@@ -1,0 +1,31 @@
+"""How much more memory this process may use."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# Per cgroup version: where it is mounted, its limit, its usage, and the cache that it would give up.
+_V2 = ("", "memory.max", "memory.current", "inactive_file")
+_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def available_bytes(own: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")) -> int:
+    """The least that the machine and our control groups have left. SLURM sets its limit on a parent group."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups(own, mounts)])
+
+
+def _room_in_cgroups(own: Path, mounts: Path) -> Iterator[int]:
+    for line in own.read_text().splitlines() if own.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit, usage, cache = _V1 if controllers else _V2
+        group = Path(path.lstrip("/"))
+        for folder in (mounts / mount / level for level in (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # absent, or "max"
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield (
+                    int((folder / limit).read_text()) - int((folder / usage).read_text()) + int(stats[cache])
+                )

@@ -1,0 +1,88 @@
+"""A function as a world of real processes with no supervisor, forked so that it starts in milliseconds."""
+
+import atexit
+import logging
+import multiprocessing
+import os
+import pickle
+import threading
+import traceback
+from dataclasses import dataclass, field
+
+import cloudpickle
+
+from dist_runtime.system.network import LOOPBACK, reserve_port
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["support.training", "torch._dynamo", "torch.distributed.fsdp"])
+
+
+@dataclass
+class Ending:
+    value: object = None
+    error: BaseException | None = None
+    traceback: str = ""
+    log: list = field(default_factory=list)
+    exit_code: int | None = None
+
+
+def run_ranks(count, folder, function):
+    """How each rank ended."""
+    port = reserve_port()
+    pipes = [_FORKS.Pipe(duplex=False) for _ in range(count)]
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port.number)}
+    ranks = [
+        _FORKS.Process(
+            target=_rank, args=[cloudpickle.dumps(function), folder, shared | {"RANK": str(rank)}, end]
+        )
+        for rank, (_, end) in enumerate(pipes)
+    ]
+    try:
+        for rank, (_, end) in zip(ranks, pipes, strict=True):
+            rank.start()
+            end.close()
+        return [_ending(rank, pipe) for rank, (pipe, _) in zip(ranks, pipes, strict=True)]
+    finally:
+        port.release()
+        for rank in filter(lambda rank: rank.is_alive(), ranks):
+            rank.kill()
+
+
+def values_of(count, folder, function):
+    endings = run_ranks(count, folder, function)
+    for ending in endings:
+        assert (ending.error, ending.exit_code) == (None, 0), ending.traceback
+    return [ending.value for ending in endings]
+
+
+def _ending(rank, pipe):
+    try:
+        ending = pickle.loads(pipe.recv_bytes())
+    except EOFError:
+        ending = Ending()
+    rank.join()
+    ending.exit_code = rank.exitcode
+    return ending
+
+
+def _rank(function, folder, env, pipe):
+    import torch
+
+    os.chdir(folder)
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    ending = Ending()
+    handler = logging.Handler()
+    handler.emit = lambda record: ending.log.append(record.getMessage())
+    logging.getLogger("dist_runtime").addHandler(handler)
+    try:
+        ending.value = pickle.loads(function)()
+    except BaseException as error:
+        ending.error, ending.traceback = error, traceback.format_exc()
+    # As an interpreter ends, which a multiprocessing child does not.
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+    atexit._run_exitfuncs()
+    pipe.send_bytes(cloudpickle.dumps(ending))

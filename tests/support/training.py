@@ -1,0 +1,83 @@
+"""A small training run with everything that a careless resume gets wrong."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import dist_runtime
+from dist_runtime import Checkpointer
+
+EPOCHS, BATCHES = 3, 4
+STEPS = EPOCHS * BATCHES
+
+
+class Samples(Dataset):
+    def __init__(self, size, noise):
+        self.points = torch.randn(size, 6, generator=torch.Generator().manual_seed(0))
+        self.noise = noise
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        return self.points[index] + self.noise * draw(), index
+
+
+def draw():
+    return random.random() + np.random.rand() + torch.rand(1).item()
+
+
+def seed(number):
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
+
+
+def make_net():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.ReLU(), nn.Linear(8, 1))
+    net.never_used = nn.Parameter(torch.ones(3))
+    return net
+
+
+def ddp(net):
+    return DistributedDataParallel(net, find_unused_parameters=True)
+
+
+def digest(*tensors):
+    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+    return hashlib.sha256(b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in whole)).hexdigest()
+
+
+def train(on_step=None, *, wrap=ddp, kind=DataLoader, loading=(), noise=0.1, epochs=EPOCHS, **options):
+    """Returns a digest of the final weights. `on_step(step, indices)` comes just before each boundary."""
+    rt = dist_runtime.init()
+    net = make_net().to(rt.device)
+    model = wrap(net)
+    seed(rt.rank)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5, gamma=0.9)
+    data = Samples(3 * BATCHES * rt.world_size, noise)
+    loading = dict(loading)
+    order = {} if loading.get("shuffle") else {"sampler": DistributedSampler(data)}
+    size = 3 * rt.world_size if loading.get("shuffle") else 3
+    loader = kind(data, batch_size=size, **order, **loading)
+
+    checkpoints = Checkpointer({"model": model, "optimizer": optimizer, "scheduler": scheduler}, **options)
+    for _epoch, batches in checkpoints.epochs(loader, epochs):
+        for points, indices in batches:
+            points = points.to(rt.device)
+            optimizer.zero_grad()
+            (model(points) - points[:, :1] * draw()).square().mean().backward()
+            optimizer.step()
+            scheduler.step()
+            if on_step is not None:
+                on_step(scheduler.last_epoch, indices.tolist())
+            checkpoints.step()
+    return digest(*net.state_dict().values())
