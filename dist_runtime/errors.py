@@ -8,7 +8,11 @@ class Refusal(Exception):
 
 
 class StartupError(RuntimeError):
-    """The processes of a run could not find each other or their devices."""
+    """A run cannot start as it is set up."""
+
+
+class RendezvousError(StartupError):
+    """The processes of a run could not find each other. Another try may work."""
 
 
 class Interrupted(SystemExit):

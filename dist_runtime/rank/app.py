@@ -7,9 +7,11 @@ where Hydra would start the sweep.
 
 import os
 import pickle
+import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import wrapt
@@ -20,6 +22,8 @@ from dist_runtime.record import files
 from dist_runtime.record.plan import Pickled, Replay
 
 Task = Callable[[Any], Any]
+
+_OURS = ("__main__", "dist_runtime")
 
 
 def function_name(function: object) -> str:
@@ -47,6 +51,7 @@ def _replay(app: Replay, run: Callable[[Task], NoReturn]) -> NoReturn:
     wrapt.register_post_import_hook(lambda module: setattr(module, "_run_hydra", step_in), "hydra.main")
     os.chdir(app.start_dir)
     sys.argv = [app.target, *app.arguments]
+    _let_siblings_win(app.import_root if app.kind == "script" else app.start_dir)
     if app.kind == "script":
         sys.path.insert(0, app.import_root)
         runpy.run_path(app.target, run_name="__main__")
@@ -57,6 +62,15 @@ def _replay(app: Replay, run: Callable[[Task], NoReturn]) -> NoReturn:
         f"{app.target} ended without calling {app.function}(). Every rank runs the program again from "
         "the top, so it must reach the same @hydra.main call in the job as it did at submission."
     )
+
+
+def _let_siblings_win(folder: str) -> None:
+    """A `statistics.py` beside the script comes before the module of that name that the template loaded."""
+    for sibling in pkgutil.iter_modules([folder]):
+        loaded = getattr(sys.modules.get(sibling.name), "__file__", None)
+        if loaded and sibling.name not in _OURS and not Path(loaded).is_relative_to(folder):
+            for name in [name for name in sys.modules if name.partition(".")[0] == sibling.name]:
+                del sys.modules[name]
 
 
 def _unpickle(app: Pickled, data: bytes, run: Callable[[Task], NoReturn]) -> NoReturn:

@@ -1,6 +1,7 @@
 """What `init()` needs from the Hydra run that it is called in, if there is one."""
 
 import logging
+import re
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -32,12 +33,11 @@ def refuse_ignored_launcher() -> None:
     hydra = HydraConfig.get()
     if hydra.mode is RunMode.MULTIRUN or not isinstance(hydra, DictConfig):
         return
-    named = [
-        text for text in OmegaConf.to_container(hydra.overrides.hydra) or [] if "hydra/launcher=" in str(text)
-    ]
+    overrides = map(str, OmegaConf.to_container(hydra.overrides.hydra) or [])
+    named = [text for text in overrides if re.match(r"\+*hydra[/.]launcher[=.]", text)]
     if named and "hydra_dist_launcher" in OmegaConf.select(hydra, "launcher._target_", default=""):
         raise CompactHydraException(
-            f"{named[-1]!s} has no effect without -m, so this would run here as a single process. "
+            f"{named[0]} has no effect without -m, so this would run here as a single process. "
             "Add -m (--multirun), also for one run."
         )
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 from msgspec import Struct
 
-from dist_runtime.errors import StartupError
+from dist_runtime.errors import RendezvousError, StartupError
 from dist_runtime.rank import stores
 from dist_runtime.rank.placement import Placement, in_parallel_step, step_hosts
 from dist_runtime.record import files
@@ -114,7 +114,7 @@ def _call_the_roll(store: dist.Store, place: Placement, output_dir: Path, timeou
     try:
         store.wait(["all_here"], timeout)
     except dist.DistStoreError:
-        raise StartupError(
+        raise RendezvousError(
             _who_is_missing(stores.read_all(store, "arrivals", _Arrival), place, timeout)
         ) from None
     if place.rank == 0:

@@ -216,7 +216,7 @@ def _own_output_dir() -> Path:
 def _attempt() -> int:
     if supervisor := link.current():
         return supervisor.assignment.attempt
-    return sum(int(os.environ.get(name, 0)) for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    return stores.restarts_under_torchrun() + int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def _run_id(output_dir: Path) -> str:

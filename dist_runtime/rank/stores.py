@@ -10,15 +10,17 @@ import os
 import socket
 import sys
 import time
+import uuid
 from collections import Counter
 from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
 
-from dist_runtime.errors import StartupError
-from dist_runtime.rank import placement
+from dist_runtime.errors import RendezvousError, StartupError
+from dist_runtime.rank import link, placement
 from dist_runtime.record import files
+from dist_runtime.system.network import LOOPBACK
 
 T = TypeVar("T")
 
@@ -26,6 +28,7 @@ _LINGER_S = 5
 
 _open: dict[tuple[int, int, bool], dist.TCPStore] = {}
 _times_used: Counter[str] = Counter()
+_life: dict[int, int] = {}  # by process
 
 
 def take_over_rendezvous() -> None:
@@ -40,10 +43,11 @@ def fresh_store(
     key = (os.getpid(), port, serves)
     if key not in _open:
         if not serves:
+            _refuse_loopback(hostname, world_size)
             _await_server(hostname, port, timeout)
         _open[key] = _connect(hostname, port, serves, timeout, use_libuv)
         atexit.register(_leave, key, world_size)
-    return dist.PrefixStore(_fresh_prefix(f"group/{port}/{world_size}"), _open[key])
+    return _fresh_keys(_open[key], f"group/{port}", rank, world_size)
 
 
 def _connect(host: str, port: int, serves: bool, timeout: timedelta, use_libuv: bool) -> dist.TCPStore:
@@ -85,13 +89,62 @@ def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
         )
     else:
         raise StartupError("The ranks have not met yet. Call dist_runtime.init() first.")
-    return dist.PrefixStore(_fresh_prefix(f"{purpose}/{size}"), clone(store)), rank, size
+    return _fresh_keys(clone(store), purpose, rank, size), rank, size
 
 
-def _fresh_prefix(name: str) -> str:
+def restarts_under_torchrun() -> int:
+    """Each of torchrun's agents counts only its own failures, so its variable differs between nodes."""
+    return (
+        _life[os.getpid()] if os.getpid() in _life else int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    )
+
+
+def _fresh_keys(store: dist.Store, purpose: str, rank: int, world_size: int) -> dist.Store:
+    if (
+        os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        and world_size > 1
+        and os.getpid() not in _life
+    ):
+        _life[os.getpid()] = _agree_on_life(dist.PrefixStore("dist_runtime/life", store), rank, world_size)
+    name = f"{purpose}/{world_size}"
     _times_used[name] += 1
-    # torchrun's store also outlives its restarts.
-    return f"dist_runtime/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}/{_times_used[name]}"
+    return dist.PrefixStore(f"dist_runtime/{_life.get(os.getpid(), 0)}/{name}/{_times_used[name]}", store)
+
+
+def _agree_on_life(store: dist.Store, rank: int, world_size: int) -> int:
+    """torchrun's store outlives its restarts. Rank 0 numbers this one, and answers each rank by name."""
+    if rank != 0:
+        name = uuid.uuid4().hex
+        append(store, "names", name)
+        life = int(store.get(f"to/{name}"))
+        append(store, f"{life}/heard", rank)
+        return life
+    life = max(store.add("count", 1) - 1, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+    store.set("count", str(life + 1))
+    answered, started = 0, time.monotonic()
+    timeout: timedelta = store.timeout  # type: ignore[attr-defined]
+    while missing := set(range(1, world_size)).difference(read_all(store, f"{life}/heard", int)):
+        if (waited := time.monotonic() - started) > timeout.total_seconds():
+            raise RendezvousError(f"Ranks {sorted(missing)[:32]} did not call init() within {waited:.0f} s.")
+        names = read_all(store, "names", str)
+        for name in names[answered:]:
+            store.set(f"to/{name}", str(life))
+        answered = len(names)
+        time.sleep(min(1, 0.005 + waited / 20))
+    return life
+
+
+def _refuse_loopback(host: str, world_size: int) -> None:
+    place = placement.detect(os.environ)
+    if (
+        host in ("localhost", LOOPBACK)
+        and place.node_rank > 0
+        and world_size == place.world_size
+        and link.current()
+    ):
+        raise StartupError(
+            f"The app has set MASTER_ADDR to {host}, but rank 0 is on another node. Leave it as it is."
+        )
 
 
 def _await_server(host: str, port: int, timeout: timedelta) -> None:
@@ -104,7 +157,7 @@ def _await_server(host: str, port: int, timeout: timedelta) -> None:
         except OSError as error:
             waited = time.monotonic() - started
             if waited > timeout.total_seconds():
-                raise StartupError(
+                raise RendezvousError(
                     f"Rank 0 did not answer at {host}:{port} within {waited:.0f} s ({error}). Check that it "
                     "started, that it joins the process group too, and that no firewall is in between."
                 ) from None

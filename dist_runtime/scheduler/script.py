@@ -4,6 +4,7 @@ submitit's own script cannot carry a newline or a `%` as text, hides srun's exit
 `teardown`, and dies of the SIGTERM that announces a preemption.
 """
 
+import itertools
 import re
 import shlex
 from dataclasses import dataclass
@@ -52,12 +53,16 @@ def sbatch_arguments(request: Request) -> list[str]:
 
 
 def render(request: Request) -> str:
+    # sbatch reads a setup's own `#SBATCH` lines only above the first command.
+    comments = list(itertools.takewhile(lambda line: re.fullmatch("#.*", line), request.setup))
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {_quote_option(option)}" for option in _options(request) if option.isprintable()),
+        *comments,
         "",
         "trap : TERM USR2  # a shell that died of SLURM's warning would take the tasks with it",
-        *request.setup,
+        *request.setup[len(comments) :],
+        "set +e  # whatever the setup chose, a failed run must reach the teardown",
         "",
         'dist_job="${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"',
         f"dist_logs={_job_folder_in_shell(request.logs)}",
@@ -103,7 +108,11 @@ def _start_with_srun(request: Request) -> list[str]:
     logs = f'--output={stem}.out"' + ("" if request.stderr_to_stdout else f' --error={stem}.err"')
     # The supervisors end a run themselves, after they have said why.
     fixed = f"--unbuffered --open-mode=append --kill-on-bad-exit=0 --wait={_SRUN_WAIT_S}"
-    return [f"srun {fixed} {logs} {shlex.join(request.srun_arguments or [])} \\", f"  {request.command}"]
+    return [
+        "export SLURM_EXPORT_ENV=ALL  # after `sbatch --export=NONE`, srun would drop the setup's variables",
+        f"srun {fixed} {logs} {shlex.join(request.srun_arguments or [])} \\",
+        f"  {request.command}",
+    ]
 
 
 def _start_directly(request: Request) -> list[str]:

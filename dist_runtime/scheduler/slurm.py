@@ -100,6 +100,10 @@ def _advice(error: str, request: script.Request) -> str:
             return f"There is no partition {asked!r}. Set hydra.launcher.partition to one of: {known}."
     if "job array specification" in error:
         return "This site limits job arrays (MaxArraySize). Set hydra.sweeper.max_batch_size below the limit."
+    if "Node count specification invalid" in error and "nodelist" in request.directives:
+        return (
+            "This SLURM takes every node of a nodelist. Name as many as you ask for, or use exclude instead."
+        )
     if "Socket timed out" in error:
         return "The job may exist all the same: look in squeue before you submit again."
     asked = " ".join(f"{key}={value}" for key, value in sorted(request.directives.items()))

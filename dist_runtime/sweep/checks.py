@@ -94,6 +94,8 @@ def _fold_in_shaping_options(keys: dict[str, Any]) -> dict[str, Any]:
         elif option in _SHAPING:
             folded[_SHAPING[option]] = value
         elif option in ("gres", "mem", "mem-per-cpu", "mem-per-gpu", "nodelist", "exclude"):
+            if option == "mem":
+                folded["mem_gb"] = None
             folded[option.replace("-", "_")] = None if value is None else str(value)
         else:
             options[option] = value

@@ -63,7 +63,8 @@ def _left_nothing(record: SweepRecord) -> bool:
     try:
         sweep = record.read_sweep()
         runs = [run for batch in record.read_batches() for run in batch.runs]
-        return bool(runs) and all(_run_left_nothing(record, sweep, run) for run in runs)
+        is_bare = not any(_outputs(record.sweep_dir))
+        return bool(runs) and is_bare and all(_run_left_nothing(record, sweep, run) for run in runs)
     except (OSError, DamagedRecord):
         return False
 
@@ -79,7 +80,7 @@ def _run_left_nothing(record: SweepRecord, sweep: Sweep, run: Run) -> bool:
 
 
 def _outputs(run_dir: Path) -> Iterator[Path]:
-    """The files in a run's folder, besides logs and Hydra's copy of the config."""
+    """The files in a folder, besides logs and Hydra's copy of the config."""
     for parent, subfolders, names in os.walk(run_dir):
         subfolders[:] = [name for name in subfolders if name.partition("-")[0] not in _OURS]
         yield from (Path(parent, name) for name in names if name not in _OURS and not name.endswith(".log"))

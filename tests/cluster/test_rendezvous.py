@@ -135,3 +135,10 @@ def test_code_that_still_calls_submitits_export(cluster):
     assert [row["seen"] for row in cluster.reports()] == [
         [rank, rank % 2, 6, str(rank % 2)] for rank in range(4)
     ]
+
+
+def test_an_app_that_points_every_node_at_itself(cluster):
+    cluster.app(
+        "os.environ['MASTER_ADDR'] = 'localhost'; import torch; torch.distributed.init_process_group()"
+    )
+    assert "but rank 0 is on another node" in cluster.sweep("nodes=2").fails()

@@ -1,5 +1,6 @@
 """Whole sweeps on real SLURM."""
 
+import json
 import shutil
 import sys
 import tempfile
@@ -191,3 +192,13 @@ def test_ctrl_c_leaves_the_jobs_running_and_says_so(lab, cluster):
     assert f"scancel {cluster.status().job_id}" in sweep.fails()
     cluster.write("go", "")
     wait_for(lambda: cluster.status().state == "completed", "the run to finish by itself")
+
+
+def test_a_strict_setup_with_options_of_its_own_and_no_exported_environment(lab, cluster):
+    setup = ["#SBATCH --nice=9", "set -euo pipefail", f"export TEST_PROJECT={cluster.path}"]
+    launcher = {"setup": setup, "teardown": ["touch torn-down"], "additional_parameters": {"export": "NONE"}}
+    cluster.app("raise ValueError('ran')", config=json.dumps({"hydra": {"launcher": launcher}}))
+    assert "raised ValueError: ran" in cluster.sweep(NO_TORCH, "hydra/sweeper=basic").fails()
+    assert lab.final_state(cluster.status().job_id) == "FAILED"
+    assert lab.job(cluster.status().job_id, "Nice") == "9"
+    assert (cluster.path / "torn-down").exists()

@@ -188,3 +188,10 @@ def test_interpreter_flags_reach_the_ranks(project):
     project.app("return __debug__")
     project.start(sys.executable, "-O", "app.py", *project.sweep_arguments(NO_TORCH)).succeeds()
     assert project.values() == [False]
+
+
+def test_a_sibling_named_like_a_module_that_the_template_loaded(project):
+    project.write("fractions.py", "OURS = True")
+    project.app("import fractions; return fractions.OURS")
+    project.sweep().succeeds()
+    assert project.values() == [True]

@@ -2,10 +2,8 @@
 
 import pytest
 
+from support.project import TORCHRUN
 from support.worlds import JOINS, assert_world
-
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def test_dist_local(project):
@@ -113,6 +111,7 @@ def test_a_launcher_in_the_config_still_allows_a_plain_run(project):
     project.app(JOINS, config="{defaults: [_self_, {override hydra/launcher: dist_slurm}], x: 0}")
     project.python("app.py").succeeds()
     assert_world(project.reports(), nodes=1, per_node=1)
+    assert "has no effect without -m" in project.python("app.py", "hydra.launcher.nodes=2").fails()
 
 
 def test_the_decorator_above_hydra_main_is_caught():

@@ -53,8 +53,13 @@ def test_one_folder_and_one_now_for_all_ranks(project):
 
 @pytest.mark.parametrize(
     "body",
-    ["return 1", "Path(HydraConfig.get().runtime.output_dir, 'model.pt').touch()", "raise ValueError"],
-    ids=["result", "file", "failure"],
+    [
+        "return 1",
+        "Path(HydraConfig.get().runtime.output_dir, 'model.pt').touch()",
+        "Path('sweep/best.pt').touch()",
+        "raise ValueError",
+    ],
+    ids=["result", "file", "file above the run", "failure"],
 )
 def test_a_used_sweep_folder_is_refused_and_left_as_it_was(project, body):
     project.app(body)

@@ -57,6 +57,7 @@ def digest(*tensors):
 
 def train(on_step=None, *, wrap=ddp, kind=DataLoader, loading=(), noise=0.1, epochs=EPOCHS, **options):
     """Returns a digest of the final weights. `on_step(step, indices)` comes just before each boundary."""
+    torch.set_num_threads(1)  # sums differ in the last bits with the number of threads
     rt = dist_runtime.init()
     net = make_net().to(rt.device)
     model = wrap(net)

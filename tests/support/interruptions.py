@@ -1,0 +1,53 @@
+"""`training.train` as an app that reports each step, and waits at those that a test chooses."""
+
+import functools
+import tempfile
+
+from support.ranks import values_of
+
+WORKERS = 2
+
+# At a step in `pauses`, the first attempt to get there waits for a notice, or for the file go-STEP.
+TRAINS = f"""
+    from dist_runtime.rank import stopping
+    from support import training
+    rt = dist_runtime.init()
+
+    def on_step(step, _indices):
+        been_here = HERE / f"paused-{{cfg.get('x')}}-{{step}}-{{rt.rank}}"
+        pauses = step in cfg.get("pauses", []) and not been_here.exists()
+        been_here.touch()
+        facts = {{"attempt": rt.attempt, "run": [rt.run_id, rt.output_dir], "x": cfg.get("x")}}
+        report(rank=rt.rank, step=step, done=False, pid=os.getpid(), **facts)
+        if pauses:
+            wait_until(lambda: stopping.listen()._needs_attention or (HERE / f"go-{{step}}").exists())
+        if fault := globals().get("fault"):
+            fault(rt, step)
+
+    loading = {{"num_workers": cfg.get("workers", {WORKERS}), "multiprocessing_context": cfg.get("context")}}
+    weights = training.train(on_step, loading=loading, epochs=cfg.get("epochs", 3), every_steps=cfg.get("every"))
+    report(rank=rt.rank, done=True, weights=weights)
+    return weights
+"""
+
+
+@functools.cache
+def unbroken(ranks):
+    """The final weights of a run that nothing disturbed."""
+
+    def train():
+        from support import training
+
+        return training.train(loading={"num_workers": WORKERS})
+
+    with tempfile.TemporaryDirectory() as folder:
+        return values_of(ranks, folder, train)[0]
+
+
+def assert_each_step_once(project, ranks, attempts, **having):
+    rows = project.reports(done=False, **having)
+    assert [(row["rank"], row["step"]) for row in rows] == [
+        (rank, step) for rank in range(ranks) for step in range(1, 13)
+    ]
+    assert sorted({row["attempt"] for row in rows}) == list(range(attempts))
+    assert len({tuple(row["run"]) for row in rows}) == 1
