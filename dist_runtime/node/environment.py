@@ -6,6 +6,7 @@ from dist_runtime.node.messages import Start
 from dist_runtime.node.post import Post
 from dist_runtime.rank.messages import COMMAND_VARIABLE, Assignment
 from dist_runtime.rank.placement import Placement
+from dist_runtime.record import folder
 from dist_runtime.record.plan import Layout
 
 
@@ -35,8 +36,17 @@ def template_environment(post: Post, inherited: Mapping[str, str]) -> dict[str, 
     return {**env, **inherited, **post.run.startup_env, COMMAND_VARIABLE: post.sweep.fingerprint}
 
 
-def assignments(post: Post, start: Start, gloo_interface: str | None) -> list[Assignment]:
+def assignments(
+    post: Post, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
+) -> list[Assignment]:
     task, layout = post.job.task, post.batch.layout
+    recordings = folder.flight_recorder_prefix(post.output_dir(start.first_job_id), start.attempt)
+    defaults = {
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+        "TORCH_FR_DUMP_TEMP_FILE": inherited.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", str(recordings)),
+        # gloo would advertise whatever the host name resolves to. NCCL chooses better than we could.
+        **({"GLOO_SOCKET_IFNAME": interface} if interface else {}),
+    }
     shared = {
         "MASTER_ADDR": start.master_address,
         "MASTER_PORT": str(start.master_port),
@@ -47,7 +57,7 @@ def assignments(post: Post, start: Start, gloo_interface: str | None) -> list[As
         "TORCHELASTIC_MAX_RESTARTS": "0",
         # Rank 0 serves the store, so an app that picks its own port or spawns its own workers is served too.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
-        **({"GLOO_SOCKET_IFNAME": gloo_interface} if gloo_interface else {}),
+        **{name: value for name, value in defaults.items() if name not in inherited},
     }
     return [
         Assignment(
@@ -59,6 +69,7 @@ def assignments(post: Post, start: Start, gloo_interface: str | None) -> list[As
             attempt=start.attempt,
             rank=place.rank,
             notice_s=post.batch.policy.signal_delay_s,
+            scratch_dir=scratch_dir,
             env={**shared, **place.as_environment(), "ROLE_RANK": str(place.rank)},
         )
         for place in placements(layout, task.node_rank, task.local_id)

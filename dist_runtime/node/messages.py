@@ -3,9 +3,22 @@
 from msgspec import Struct
 
 from dist_runtime.rank.messages import Report, Stop
+from dist_runtime.record.status import Steps
+
+BEAT_S = 1
 
 # A supervisor and its template need only a byte.
 FORK, CLEAR = b"f", b"c"
+
+
+class Mould(Struct, frozen=True):
+    """A template's one argument."""
+
+    control_fd: int
+    gpus: int
+    preload: list[str] | None
+    import_root: str | None
+    scratch_dir: str
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -15,17 +28,45 @@ class Hello(Struct, frozen=True, tag=True):
     host: str
 
 
+class Beat(Struct, frozen=True, tag=True):
+    """This supervisor is alive, and this is how its ranks are."""
+
+    steps_passed: int = 0
+    is_busy: bool = False
+    is_stopped: bool = False
+    steps: Steps | None = None  # rank 0's
+
+
 class FromRank(Struct, frozen=True, tag=True):
     rank: int
     report: Report
+    step: int | None = None
 
 
 class Notice(Struct, frozen=True, tag=True):
     signal: int
 
 
+class Stack(Struct, frozen=True, tag=True):
+    rank: int
+    host: str
+    text: str
+    beats: int
+    was_stopped: bool = False
+
+
+class Dumped(Struct, frozen=True, tag=True):
+    """This task has sent all of its stacks."""
+
+
 class Cleared(Struct, frozen=True, tag=True):
-    """No process of the attempt is left in this task."""
+    """Nothing more of the attempt will come from this task."""
+
+    is_clean: bool  # no process of it is left
+
+
+class Alive(Struct, frozen=True, tag=True):
+    """The leader's answer to a Hello that it accepts, and to every Beat."""
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -33,6 +74,10 @@ class Start(Struct, frozen=True, tag=True):
     first_job_id: str
     master_address: str
     master_port: int
+
+
+class Dump(Struct, frozen=True, tag=True):
+    is_doomed: bool
 
 
 class Clear(Struct, frozen=True, tag=True):
@@ -43,9 +88,5 @@ class Leave(Struct, frozen=True, tag=True):
     status: int
 
 
-class Welcome(Struct, frozen=True, tag=True):
-    """The Hello reached the right leader."""
-
-
-ToLeader = Hello | FromRank | Notice | Cleared
-FromLeader = Welcome | Start | Stop | Clear | Leave
+ToLeader = Hello | Beat | FromRank | Notice | Stack | Dumped | Cleared
+FromLeader = Alive | Start | Stop | Dump | Clear | Leave

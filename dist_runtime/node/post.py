@@ -1,8 +1,9 @@
 """All that a supervisor knows from its start."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from dist_runtime.record.folder import RunRecord, SweepRecord
+from dist_runtime.record.folder import RunRecord, SweepRecord, output_dir
 from dist_runtime.record.plan import Batch, Run, Sweep
 from dist_runtime.scheduler.interface import Job
 
@@ -21,6 +22,13 @@ class Post:
     @property
     def record(self) -> RunRecord:
         return self.sweep_record.run(self.run.index)
+
+    @property
+    def script_file(self) -> Path:
+        return self.sweep_record.script_file(self.batch.number)
+
+    def output_dir(self, first_job_id: str) -> Path:
+        return output_dir(self.sweep, self.run, first_job_id)
 
     @property
     def hosts_leader(self) -> bool:

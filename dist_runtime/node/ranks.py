@@ -1,90 +1,145 @@
-"""One task's ranks, as the supervisor holds them: through the template, and one link each."""
+"""One task's ranks, as the supervisor holds them: through the template, and a link and a probe each."""
 
 import asyncio
 import contextlib
+import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from dist_runtime.node import environment
 from dist_runtime.node.channel import MAX_LINE, Channel
-from dist_runtime.node.messages import CLEAR, FORK, FromRank
+from dist_runtime.node.messages import CLEAR, FORK, Beat, FromRank, Mould, Stack, Start
 from dist_runtime.node.post import Post
+from dist_runtime.node.probe import Probe
 from dist_runtime.rank.messages import Assignment, Exited, Failed, Report, Stop
+from dist_runtime.record import files
+from dist_runtime.record.plan import Replay
 from dist_runtime.record.status import Failure
-from dist_runtime.system import processes
+from dist_runtime.system import memory, network, processes
 
-_CLEAR_TIMEOUT_S = 2
+_CLEAR_S = 25
+_CLEAR_WHILE_IMPORTING_S = 1
+_IDLE_S = 10
+
+
+@dataclass(frozen=True)
+class _Rank:
+    link: Channel[Report]
+    probe: Probe
+    relay: asyncio.Task[None]
 
 
 class Ranks:
-    def __init__(self, post: Post, env: dict[str, str], report: Callable[[FromRank], None]) -> None:
-        self._post, self._env, self._report = post, env, report
-        self._links: dict[Channel[Report], asyncio.Task[None]] = {}
+    def __init__(self, post: Post, report: Callable[[FromRank], None]) -> None:
+        self._post, self._report = post, report
+        self._env = environment.template_environment(post, os.environ)
+        self._ranks: list[_Rank] = []
+        self._scratch_dir = tempfile.mkdtemp(prefix="dist-")
         self._start_template()
 
-    async def start(self, assignments: list[Assignment]) -> None:
+    async def start(self, start: Start) -> None:
         if self._template.poll() is not None:
             self._control.close()
             self._start_template()
-        for assignment in assignments:
-            ours, theirs = socket.socketpair()
-            # If the template has died, the link closes unused and says so.
-            with theirs, contextlib.suppress(OSError):
-                socket.send_fds(self._control, [FORK], [theirs.fileno()])
-            link = Channel[Report](*await asyncio.open_connection(sock=ours, limit=MAX_LINE), Report)
-            link.send(assignment)
-            self._links[link] = asyncio.create_task(self._relay(assignment.rank, link))
+        shutil.rmtree(self._scratch_dir, ignore_errors=True)
+        os.mkdir(self._scratch_dir, 0o700)
+        interface = network.interface_towards(start.master_address)
+        for assignment in environment.assignments(self._post, start, self._env, interface, self._scratch_dir):
+            self._ranks.append(await self._fork(assignment))
 
     def ask_to_stop(self) -> None:
-        for link in self._links:
-            link.send(Stop())
+        for rank in self._ranks:
+            rank.link.send(Stop())
 
-    async def clear(self) -> None:
+    def beat(self) -> Beat:
+        probes = [rank.probe for rank in self._ranks]
+        return Beat(
+            steps_passed=sum(probe.pulse.beats for probe in probes),
+            is_busy=any(probe.pulse.is_busy for probe in probes),
+            is_stopped=any(probe.is_stopped for probe in probes),
+            steps=probes[0].pulse.steps if probes and probes[0].rank == 0 else None,
+        )
+
+    async def stacks(self, is_doomed: bool) -> list[Stack]:
+        living = (rank.probe for rank in self._ranks if not rank.probe.has_exited)
+        return await asyncio.gather(
+            *(probe.stack(self._post.job.task.node_name, is_doomed) for probe in living)
+        )
+
+    async def clear(self) -> bool:
         """End the ranks and all that they started. What they say from here on is not passed on."""
-        links, self._links = self._links, {}
-        for link, relay in links.items():
-            relay.cancel()
-            link.close()
+        ranks, self._ranks = self._ranks, []
+        timeout_s = _CLEAR_S if any(rank.probe.pulse.pid for rank in ranks) else _CLEAR_WHILE_IMPORTING_S
+        for rank in ranks:
+            rank.relay.cancel()
+            rank.link.close()
+            rank.probe.close()
         with contextlib.suppress(OSError, asyncio.TimeoutError):
             self._control.send(CLEAR)
             answer = asyncio.get_running_loop().sock_recv(self._control, 1)
-            if await asyncio.wait_for(answer, _CLEAR_TIMEOUT_S):
-                return
-        self._kill_everything()
+            if await asyncio.wait_for(answer, timeout_s):
+                return True
+        return await asyncio.to_thread(self._kill_everything)
 
     def close(self) -> None:
         self._kill_everything()
         self._control.close()
+        shutil.rmtree(self._scratch_dir, ignore_errors=True)
 
-    def _kill_everything(self) -> None:
-        processes.kill_descendants()
+    def _kill_everything(self) -> bool:
+        is_clean = processes.kill_descendants()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._template.wait(1)
+        return is_clean
 
     def _start_template(self) -> None:
-        layout = self._post.batch.layout
-        gpus = layout.ranks_per_task * layout.gpus_per_rank if layout.device == "cuda" else 0
+        layout, sweep = self._post.batch.layout, self._post.sweep
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
-        command = [
-            sys.executable,
-            "-u",
-            *self._post.sweep.python_flags,
-            *processes.entry_arguments("dist_runtime.node.template"),
-            *map(str, (theirs.fileno(), gpus, int(self._post.batch.policy.preload))),
-        ]
+        mould = Mould(
+            control_fd=theirs.fileno(),
+            gpus=layout.ranks_per_task * layout.gpus_per_rank if layout.device == "cuda" else 0,
+            preload=self._post.batch.policy.preload,
+            import_root=sweep.app.import_root if isinstance(sweep.app, Replay) else None,
+            scratch_dir=self._scratch_dir,
+        )
+        entry = processes.entry_arguments("dist_runtime.node.template")
+        command = [sys.executable, "-u", *sweep.python_flags, *entry, files.encode(mould).decode()]
         with theirs, processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
             self._template = subprocess.Popen(command, env=self._env, pass_fds=[theirs.fileno()])
 
-    async def _relay(self, rank: int, link: Channel[Report]) -> None:
-        while (report := await link.receive()) is not None:
-            if isinstance(report, Exited):
-                # All else on the link came from faulthandler, as the rank crashed.
-                last_words = link.junk.decode(errors="replace").strip()
-                self._report(FromRank(rank, Exited(report.status, last_words)))
-                return
-            self._report(FromRank(rank, report))
-        what = "lost the process that starts its ranks; the job's log may say why"
-        self._report(FromRank(rank, Failed(Failure(host=socket.gethostname(), what=what))))
+    async def _fork(self, assignment: Assignment) -> _Rank:
+        ours, theirs = socket.socketpair()
+        probe = Probe(assignment.rank)
+        socket.send_fds(ours, [b"p"], probe.fds)
+        # If the template has died, the link closes unused and says so.
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(self._control, [FORK], [theirs.fileno()])
+        link = Channel[Report](*await asyncio.open_connection(sock=ours, limit=MAX_LINE), Report)
+        link.send(assignment)
+        return _Rank(link, probe, asyncio.create_task(self._relay(link, probe)))
+
+    async def _relay(self, link: Channel[Report], probe: Probe) -> None:
+        oom_kills, started = memory.oom_kills(), time.time()
+        while (report := await link.receive()) is not None and not isinstance(report, Exited):
+            self._report(FromRank(probe.rank, report, probe.pulse.step))
+        probe.has_exited = True
+        if report is None:
+            what = "lost the process that starts its ranks; the job's log may say why"
+            report = Failed(Failure(socket.gethostname(), what, "kill"))
+        else:
+            steps = probe.pulse.steps
+            report = Exited(
+                report.status,
+                last_words=probe.take_dump(),
+                ran_out_of_memory=report.status == -signal.SIGKILL and memory.oom_kills() > oom_kills,
+                was_idle=time.time() - (steps.last_at if steps else started) > _IDLE_S,
+            )
+        self._report(FromRank(probe.rank, report, probe.pulse.step))

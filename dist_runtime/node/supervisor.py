@@ -4,23 +4,24 @@ import asyncio
 import logging
 import os
 import signal
-import socket
 import sys
 from pathlib import Path
 
 from dist_runtime.errors import StartupError
-from dist_runtime.node import environment, ledger, meeting
+from dist_runtime.node import meeting
 from dist_runtime.node.channel import Channel
 from dist_runtime.node.leader import lead
-from dist_runtime.node.messages import Clear, Cleared, FromLeader, Leave, Notice, Start
+from dist_runtime.node.ledger import Ledger, exit_status
+from dist_runtime.node.messages import BEAT_S, Clear, Cleared, Dump, Dumped, FromLeader, Leave, Notice, Start
 from dist_runtime.node.post import Post
 from dist_runtime.node.ranks import Ranks
 from dist_runtime.node.tally import Tally
 from dist_runtime.rank.messages import Stop
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.scheduler.local import LocalJob
+from dist_runtime.scheduler.script import AFTERMATH
 from dist_runtime.scheduler.slurm_job import SlurmJob
-from dist_runtime.system import network, processes
+from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +29,17 @@ log = logging.getLogger(__name__)
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s][dist] %(message)s")
     post = _take_post(SweepRecord(Path(sys.argv[1])), int(sys.argv[2]))
-    status = post.record.read_status()
-    # SLURM can start a job again after it has finished, or after it has handed its run to a successor.
-    if status is not None and (status.is_finished or status.job_id != post.job.task.job_id):
-        log.info("Run %d is %s in job %s; nothing to do", post.run.index, status.state, status.job_id)
-        sys.exit(ledger.exit_status(status))
+    if sys.argv[3:] == [AFTERMATH]:
+        # Of several nodes, there is no telling which one was to blame.
+        sys.exit(_take_over(post, "+".join(post.job.task.node_names[:3]), "was killed", is_last=True))
+    ledger = Ledger(post)
+    if not ledger.is_ours:
+        log.info(
+            "Run %d is %s in job %s; nothing to do", post.run.index, ledger.status.state, ledger.status.job_id
+        )
+        sys.exit(exit_status(ledger.status))
     processes.adopt_orphans()
-    exit_status = asyncio.run(_supervise(post))
-    sys.exit(exit_status)
+    sys.exit(asyncio.run(_supervise(post, ledger)))
 
 
 def _take_post(record: SweepRecord, batch_number: int) -> Post:
@@ -45,14 +49,19 @@ def _take_post(record: SweepRecord, batch_number: int) -> Post:
     return Post(record, sweep, batch, SlurmJob(os.environ, batch.layout.tasks_per_node))
 
 
-async def _supervise(post: Post) -> int:
+def _take_over(post: Post, host: str, what: str, *, is_last: bool = False) -> int:
+    tally = Tally(post.batch.layout.world_size)
+    tally.lose(host, what)
+    return Ledger(post).take_over(tally, is_last=is_last)
+
+
+async def _supervise(post: Post, ledger: Ledger) -> int:
     supervisor = _Supervisor(post)
-    work = [supervisor.serve(), lead(post)] if post.hosts_leader else [supervisor.serve()]
+    serving = asyncio.create_task(supervisor.serve())
     try:
-        done, _ = await asyncio.wait(map(asyncio.create_task, work), return_when=asyncio.FIRST_COMPLETED)
-        return max(task.result() for task in done)
+        return await (lead(post, ledger) if post.hosts_leader else serving)
     finally:
-        signal.pthread_sigmask(signal.SIG_BLOCK, processes.NOTICES)  # our own requeue sends one
+        serving.cancel()
         supervisor.close()
 
 
@@ -61,9 +70,7 @@ class _Supervisor:
         self._post = post
         self._leader: Channel[FromLeader] | None = None
         self._unsent: list[object] = []
-        self._attempt: int | None = None
-        self._env = environment.template_environment(post, os.environ)
-        self._ranks = Ranks(post, self._env, self._send)  # it imports torch while the nodes meet
+        self._ranks = Ranks(post, self._send)  # it imports torch while the nodes meet
         for number in processes.NOTICES:
             asyncio.get_running_loop().add_signal_handler(number, self._send, Notice(int(number)))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
@@ -72,24 +79,24 @@ class _Supervisor:
         try:
             self._leader = await meeting.join(self._post)
         except StartupError as error:
-            log.error("The supervisor on %s %s", socket.gethostname(), error)
-            return 1
+            return await self._stand_in(str(error))
         for message in self._unsent:
             self._leader.send(message)
-        while (order := await self._leader.receive()) is not None:
-            match order:
-                case Start():
-                    await self._start(order)
-                case Stop():
-                    self._ranks.ask_to_stop()
-                case Clear():
-                    await self._ranks.clear()
-                    self._send(Cleared())
-                case Leave(status):
-                    return status
-        return await self._stand_in()
+        heart = asyncio.create_task(self._beat())
+        try:
+            while (order := await self._leader.receive_within(meeting.LEADERS_SILENCE_S)) is not None:
+                if isinstance(order, Leave):
+                    return order.status
+                await self._obey(order)
+        finally:
+            heart.cancel()
+            self._leader.close()
+        return await self._stand_in(meeting.why_lost(self._leader))
 
     def close(self) -> None:
+        for number in processes.NOTICES:  # our own requeue sends one
+            asyncio.get_running_loop().remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
         self._ranks.close()
 
     def _send(self, message: object) -> None:
@@ -98,21 +105,30 @@ class _Supervisor:
         else:
             self._leader.send(message)
 
-    async def _start(self, start: Start) -> None:
-        self._attempt = start.attempt
-        # gloo would advertise whatever the host name resolves to. NCCL chooses better than we could.
-        is_chosen = "GLOO_SOCKET_IFNAME" in self._env
-        interface = None if is_chosen else network.interface_towards(start.master_address)
-        await self._ranks.start(environment.assignments(self._post, start, interface))
+    async def _beat(self) -> None:
+        while True:
+            self._send(self._ranks.beat())
+            await asyncio.sleep(BEAT_S)
 
-    async def _stand_in(self) -> int:
-        """The leader is gone. Every survivor offers to close the attempt, and one of them gets to."""
+    async def _obey(self, order: FromLeader) -> None:
+        match order:
+            case Start():
+                await self._ranks.start(order)
+            case Stop():
+                self._ranks.ask_to_stop()
+            case Dump(is_doomed):
+                for stack in await self._ranks.stacks(is_doomed):
+                    self._send(stack)
+                self._send(Dumped())
+            case Clear():
+                self._send(self._ranks.beat())
+                self._send(Cleared(await self._ranks.clear()))
+
+    async def _stand_in(self, what: str) -> int:
+        """The leader is gone. Every survivor offers to close the attempt."""
         await self._ranks.clear()
         first_node = self._post.job.task.node_names[0]
-        log.error("Lost the first supervisor, on %s", first_node)
-        status = self._post.record.read_status()
-        if status is None or self._attempt != len(status.attempts) - 1:
+        log.error("The first supervisor, on %s, %s", first_node, what)
+        if self._post.hosts_leader:
             return os.EX_TEMPFAIL
-        tally = Tally(self._post.batch.layout.world_size)
-        tally.lose(first_node)
-        return ledger.close_attempt(self._post, status, tally) or os.EX_TEMPFAIL
+        return await asyncio.to_thread(_take_over, self._post, first_node, what)

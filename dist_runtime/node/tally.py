@@ -3,9 +3,14 @@
 import signal
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from dist_runtime.node.stacks import name_ranks
 from dist_runtime.rank.messages import Exited, Failed, Finished, Listening, Report, Saved, Stopped, Terminated
-from dist_runtime.record.status import Failure
+from dist_runtime.record.status import Failure, Kind, Steps
 from dist_runtime.system.processes import describe_exit
+
+_FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
 @dataclass
@@ -17,57 +22,107 @@ class Tally:
     failures: list[Failure] = field(default_factory=list)  # as they arrived: nodes' clocks need not agree
     signals: dict[int, Failure] = field(default_factory=dict)  # each as it reads if SLURM did not send it
     lost: list[Failure] = field(default_factory=list)
+    hang: Failure | None = None
+    late_deaths: list[str] = field(default_factory=list)
     is_listening: bool = False
+    can_resume: bool = False
+    steps: Steps | None = None
     saved_step: int | None = None
     saved_blind: bool = False
 
-    def hear(self, rank: int, host: str, report: Report) -> None:
+    def hear(self, rank: int, host: str, report: Report, step: int | None = None) -> None:
         match report:
             case Finished():
                 self.finished.add(rank)
             case Stopped():
                 self.stopped.add(rank)
             case Failed(failure):
-                self.failures.append(failure)
-            case Listening():
-                self.is_listening = True
-            case Saved(step):
-                self.saved_step, self.saved_blind = step, step is None
+                self.failures.append(replace(failure, host=host, step=step))
+            case Listening(can_resume):
+                self.is_listening, self.can_resume = True, self.can_resume or can_resume
+            case Saved(saved):
+                self.saved_step, self.saved_blind = saved, saved is None
             case Terminated():
                 self.signalled(signal.SIGTERM, host, rank)
             case Exited():
-                self._exit(rank, host, report)
+                self._exit(rank, host, report, step)
 
     def signalled(self, number: int, host: str, rank: int | None = None) -> None:
         what = f"was sent {signal.Signals(number).name}, though SLURM is not ending the job"
-        self.signals.setdefault(number, Failure(host=host, rank=rank, what=what))
+        if number not in self.signals or rank is None:
+            self.signals[number] = Failure(host, what, "kill", rank)
 
-    def lose(self, host: str) -> None:
-        self.lost.append(Failure(host=host, what="was lost: its node died, or it was killed"))
+    def lose(self, host: str, what: str) -> None:
+        self.lost.append(Failure(host, what, "lost"))
 
     @property
     def is_complete(self) -> bool:
         return len(self.finished) == self.world_size
 
     @property
+    def has_notice(self) -> bool:
+        """A supervisor was signalled, and not just a rank."""
+        return any(sent.rank is None for sent in self.signals.values())
+
+    @property
     def cause(self) -> Failure | None:
-        """The first failure that is not the echo of another."""
-        own = [failure for failure in self.failures if not failure.is_fallout]
-        return next(iter(own + self.lost + self.failures), None)
+        """The first failure that did not follow from another."""
+        own = [failure for failure in self.failures if failure.kind != "echo"]
+        # The loss of a node is noticed late, and all but the app's own exceptions may come from it.
+        if self.lost and not (own and own[0].kind == "exception"):
+            return self.lost[0]
+        return self.hang or next(iter(own + self.failures), None)
 
     @property
     def is_over(self) -> bool:
         """Nothing is left that is worth waiting for."""
         cause = self.cause
-        if cause is not None and not cause.is_fallout:
+        if self.lost or self.hang:
+            return True
+        if cause is not None and cause.kind != "echo":
             return cause.rank is None or cause.rank in self.exited
         return len(self.exited) == self.world_size
 
-    def _exit(self, rank: int, host: str, report: Exited) -> None:
+    @property
+    def fallout(self) -> str:
+        """All that happened besides the cause, in one line."""
+        cause = self.cause
+        if self.is_complete:
+            lingered = self.finished - self.exited
+            ending = [f"we ended {name_ranks(lingered)}, which did not exit after finishing"] * bool(lingered)
+            return "; ".join([*self.late_deaths[:3], *ending])
+        if cause is None:
+            return ""
+        others = {seen.rank for seen in self.failures if seen.rank is not None} - {cause.rank}
+        ended = set(range(self.world_size)) - self.exited - self.finished - others - {cause.rank}
+        parts = []
+        if cause.kind == "echo" and self.finished:
+            parts.append(f"{name_ranks(self.finished)} had already returned, and left the others waiting")
+        if others:
+            parts.append(f"{name_ranks(others)} failed too")
+        if ended:
+            parts.append(f"we ended {name_ranks(ended)}")
+        parts += [loss.headline for loss in self.lost[:3] if loss is not cause]
+        return f"({'; '.join(parts)})" if parts else ""
+
+    def _exit(self, rank: int, host: str, report: Exited, step: int | None) -> None:
         self.exited.add(rank)
+        what = describe_exit(report.status)
+        if rank in self.finished and report.status != 0:
+            self.late_deaths.append(f"rank {rank} on {host} {what} after its task had finished")
         if rank in self.finished or rank in self.stopped or any(seen.rank == rank for seen in self.failures):
             return
-        what = describe_exit(report.status) + (" before its task had finished" if report.status >= 0 else "")
-        if report.status == -signal.SIGKILL:
-            what += " (often the out-of-memory killer)"
-        self.failures.append(Failure(host=host, rank=rank, what=what, traceback=report.last_words))
+        if report.status >= 0:
+            what += " before its task had finished"
+        elif report.ran_out_of_memory:
+            what += ", likely for running out of memory: the kernel killed a process for that"
+        self.failures.append(Failure(host, what, _kind(report), rank, step, report.last_words))
+
+
+def _kind(report: Exited) -> Kind:
+    if report.status >= 0:
+        return "exception"
+    # NCCL's watchdog ends a collective that has timed out by aborting, from a thread that is not Python's.
+    if report.status == -signal.SIGABRT and report.was_idle and "Current thread" not in report.last_words:
+        return "hang"
+    return "fault" if -report.status in _FAULTS else "kill"

@@ -5,16 +5,19 @@ supervisor is gone, however it went, the template ends everything below itself.
 """
 
 import contextlib
-import gc
-import importlib
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
 from typing import NoReturn
 
-from dist_runtime.node.messages import CLEAR, FORK
+from msgspec.structs import replace
+
+from dist_runtime.errors import StartupError
+from dist_runtime.node import preload
+from dist_runtime.node.messages import CLEAR, FORK, Mould
 from dist_runtime.rank import entry
 from dist_runtime.rank.devices import why_no_gpu
 from dist_runtime.rank.messages import Exited, Failed, Report
@@ -22,64 +25,81 @@ from dist_runtime.record import files
 from dist_runtime.record.status import Failure
 from dist_runtime.system import processes
 
-# Optimizers import torch._dynamo on first use, which takes half as long again as torch.
-_PRELOADED = (
-    "torch",
-    "torch._dynamo",
-    "dist_runtime.rank.checkpoint.checkpointer",
-    "dist_runtime.rank.config",
-)
+_GPU_CURE = "Mend that, or set hydra.launcher.device=cpu to run on CPUs all the same."
 
 
 def main() -> NoReturn:
-    control_fd, gpus_needed, preload = map(int, sys.argv[1:])
+    mould = files.decode(os.fsencode(sys.argv[1]), Mould)
     processes.adopt_orphans()
-    if preload:
-        _preload()
-    problem = _gpu_problem(gpus_needed) if gpus_needed else ""
-    with socket.socket(fileno=control_fd) as control:
-        link_fd = _Template(control, problem).serve()
+    problem = _preload(mould) or _gpu_problem(mould.gpus)
+    with socket.socket(fileno=mould.control_fd) as control:
+        link_fd = _Template(control, mould, problem).serve()
     processes.signal_on_parent_death(signal.SIGKILL)
-    if preload:
+    if mould.preload is not None:
         entry.run(link_fd)
     os.set_inheritable(link_fd, True)
+    _become(entry.__name__, str(link_fd))
+
+
+def _become(module: str, argument: str) -> NoReturn:
     flags = sys.orig_argv[: sys.orig_argv.index("-c")]
-    os.execv(sys.executable, [*flags, *processes.entry_arguments(entry.__name__), str(link_fd)])
+    os.execv(sys.executable, [*flags, *processes.entry_arguments(module), argument])
 
 
-def _preload() -> None:
-    gc.disable()
-    for name in _PRELOADED:
-        importlib.import_module(name)
-    gc.freeze()  # a collection in a rank would touch these objects, and so copy their pages
-    gc.enable()
+def _preload(mould: Mould) -> Failure | None:
+    if mould.preload is None:
+        return None
+    environment = dict(os.environ)
+    try:
+        preload.preload(mould.preload, mould.import_root)
+    except StartupError as error:
+        return Failure(socket.gethostname(), str(error), "setup")
+    except preload.Unsafe as unsafe:
+        print(unsafe, file=sys.stderr)
+        os.environ.clear()
+        os.environ.update(environment)
+        rest = [name for name in mould.preload if name != unsafe.module]
+        _become(__name__, files.encode(replace(mould, preload=rest)).decode())
+    return None
 
 
-def _gpu_problem(needed: int) -> str:
+def _gpu_problem(needed: int) -> Failure | None:
     """Asked of a throwaway child, because CUDA does not survive a fork."""
+    if not needed:
+        return None
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         try:
-            import torch
-
-            found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-            if found < needed:
-                os.write(writing, (f"torch sees only {found}" if found else why_no_gpu()).encode())
+            os.write(writing, files.encode(_ask_torch(needed)))
             os._exit(0)
         finally:
             os._exit(1)
     os.close(writing)
-    with open(reading) as pipe:
+    with open(reading, "rb") as pipe:
         answer = pipe.read()
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    why = f"a process that asked torch about them {processes.describe_exit(status)}" if status else answer
-    cure = "Mend that, or set hydra.launcher.device=cpu to run on CPUs all the same."
-    return why and f"has {needed} GPUs to use, but {why}. {cure}"
+    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        return _no_gpus(needed, f"a process that asked torch about them {processes.describe_exit(status)}")
+    return None if answer == b"null" else files.decode(answer, Failure)
+
+
+def _ask_torch(needed: int) -> Failure | None:
+    import torch
+
+    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if found >= needed:
+        return None
+    problem = _no_gpus(needed, f"torch sees only {found}" if found else why_no_gpu())
+    # A torch that is built for CPUs is the same on every node.
+    return problem if torch.version.cuda or torch.version.hip else replace(problem, kind="setup")
+
+
+def _no_gpus(needed: int, why: str) -> Failure:
+    return Failure(socket.gethostname(), f"has {needed} GPUs to use, but {why}. {_GPU_CURE}", "gpus")
 
 
 class _Template:
-    def __init__(self, control: socket.socket, problem: str) -> None:
-        self._control, self._problem = control, problem
+    def __init__(self, control: socket.socket, mould: Mould, problem: Failure | None) -> None:
+        self._control, self._mould, self._problem = control, mould, problem
         self._links: dict[int, socket.socket] = {}
 
     def serve(self) -> int:
@@ -110,9 +130,12 @@ class _Template:
             command = b""
         if command == FORK:
             return self._fork(socket.socket(fileno=fds[0]))
-        processes.kill_descendants()
+        is_clean = processes.kill_descendants()
         self._reap()
         if command != CLEAR:
+            shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
+        # Given no answer, the supervisor makes a new template, which looks at the GPUs again.
+        if command != CLEAR or self._problem or not is_clean:
             os._exit(0)
         with contextlib.suppress(OSError):
             self._control.send(CLEAR)
@@ -120,7 +143,7 @@ class _Template:
 
     def _fork(self, link: socket.socket) -> socket.socket | None:
         if self._problem:
-            _say_last(link, Failed(Failure(host=socket.gethostname(), what=self._problem)))
+            _say_last(link, Failed(self._problem))
         elif pid := os.fork():
             self._links[pid] = link
         else:

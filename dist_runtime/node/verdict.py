@@ -4,14 +4,23 @@ Nothing loops for ever. Going on is earned by progress: a saved step higher than
 """
 
 import signal
+from collections import Counter
 from dataclasses import dataclass
 
 from dist_runtime.node.tally import Tally
+from dist_runtime.record.plan import Policy
 from dist_runtime.record.status import Attempt, EndedBy, Failure, State
 from dist_runtime.scheduler.interface import JobView
 
 MAX_BLIND_TIMEOUTS = 10
-MAX_FRUITLESS_NODE_FAILURES = 3
+DEFAULT_MAX_RESTARTS = 3
+CRASHES_OF_A_BAD_NODE = 3
+
+_MISHAPS: dict[EndedBy | None, str] = {
+    "crash": "it crashed",
+    "hang": "it hung",
+    "node_failure": "it lost a node",
+}
 
 
 @dataclass(frozen=True)
@@ -22,30 +31,30 @@ class Verdict:
 
 def what_ended(tally: Tally, view: JobView, *, is_attended: bool) -> tuple[EndedBy, Failure | None]:
     failure = tally.cause
-    is_echo = failure is None or failure.is_fallout
+    is_own = failure is not None and failure.kind not in ("echo", "lost")
     terminated = tally.signals.get(signal.SIGTERM)
     if tally.is_complete:
         return "completed", None
     # Ctrl-C, or a SIGTERM that did not go to just one rank.
     if signal.SIGINT in tally.signals or (is_attended and terminated and terminated.rank is None):
         return "cancelled", None
-    if view.cause is not None:
-        return view.cause, None if is_echo else failure
-    if tally.lost:
-        return "node_failure", tally.lost[0]
+    if view.cause not in (None, "node_failure"):
+        return view.cause, failure if is_own else None
+    if view.cause == "node_failure" or (failure is not None and failure.kind == "lost"):
+        return "node_failure", failure
     if view.phase == "requeued" or (terminated and view.phase == "unknown"):
-        return "preemption", None
-    if not is_echo:
-        return "crash", failure
+        return "preemption", failure if is_own else None
+    if failure is not None and is_own:
+        return "hang" if failure.kind == "hang" else "crash", failure
     if terminated:
         # Whoever sent it wants the node back. Only an app that answered can lose nothing by going on.
         return ("preemption", None) if tally.stopped else ("crash", terminated)
-    if signal.SIGUSR2 in tally.signals and failure is None:
+    if signal.SIGUSR2 in tally.signals and not (failure and tally.finished):
         return "timeout", None
     return "crash", failure
 
 
-def what_follows(attempts: list[Attempt], max_num_timeout: int | None) -> Verdict:
+def what_follows(attempts: list[Attempt], policy: Policy) -> Verdict:
     match attempts[-1].ended_by:
         case "completed":
             return Verdict("completed")
@@ -54,11 +63,22 @@ def what_follows(attempts: list[Attempt], max_num_timeout: int | None) -> Verdic
         case "preemption":
             return Verdict("pending", "it was preempted or requeued")
         case "timeout":
-            return _after_timeout(attempts, max_num_timeout)
-        case "node_failure":
-            return _after_node_failure(attempts)
+            return _after_timeout(attempts, policy.max_num_timeout)
         case _:
-            return Verdict("failed")
+            return _after_mishap(attempts, policy.max_restarts)
+
+
+def bad_nodes(attempts: list[Attempt]) -> list[str]:
+    """The nodes that the run should keep off, the latest to fail first."""
+    crashes: Counter[str] = Counter()
+    bad: list[str] = []
+    for attempt in attempts:
+        bad += attempt.lost_hosts
+        if (failure := attempt.failure) and failure.kind in ("gpus", "kill", "fault", "cuda", "hang"):
+            crashes[failure.host] += 1
+            if failure.kind == "gpus" or crashes[failure.host] >= CRASHES_OF_A_BAD_NODE:
+                bad.append(failure.host)
+    return list(dict.fromkeys(reversed(bad)))
 
 
 def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:
@@ -74,7 +94,7 @@ def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:
                 f"{reached} {len(timeouts)} times with no proof of progress. Call should_stop(step) with "
                 "the step, or set hydra.launcher.max_num_timeout",
             )
-    elif _since_progress(attempts):
+    elif not any(map(_progress(attempts).__getitem__, _in_last_job(attempts))):
         return Verdict(
             "failed",
             f"{reached} without saving a new step, so another attempt would only repeat this one. Raise "
@@ -84,17 +104,64 @@ def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:
     return Verdict("pending", reached)
 
 
-def _after_node_failure(attempts: list[Attempt]) -> Verdict:
-    fruitless = sum(attempt.ended_by == "node_failure" for attempt in _since_progress(attempts))
-    if fruitless > MAX_FRUITLESS_NODE_FAILURES:
-        return Verdict("failed", f"it lost a node {fruitless} times without saving a new step")
-    return Verdict("pending", "it lost a node")
+def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
+    last, what = attempts[-1], _MISHAPS[attempts[-1].ended_by]
+    if last.ended_by != "node_failure":
+        if not _may_pass(attempts, is_asked_for=max_restarts is not None):
+            return Verdict("failed")
+        if len(attempts) > 1 and _is_the_same(last.failure, attempts[-2].failure):
+            return Verdict("failed", f"{what} twice in the same way")
+    budget = DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts
+    # An attempt that made progress earns its own restart, but that is the first of the new budget.
+    since = max((number for number, gained in enumerate(_progress(attempts)) if gained), default=0)
+    if (count := sum(attempt.ended_by in _MISHAPS for attempt in attempts[since:])) > budget:
+        used_up = f", and hydra.launcher.max_restarts={budget} is used up without a new saved step"
+        return Verdict("failed", what + used_up * (count > 1))
+    return Verdict("pending", what)
 
 
-def _since_progress(attempts: list[Attempt]) -> list[Attempt]:
-    """The attempts after the last one that saved a step higher than any before."""
-    best, after = 0, 0
-    for number, attempt in enumerate(attempts, start=1):
-        if attempt.saved_step is not None and attempt.saved_step > best:
-            best, after = attempt.saved_step, number
-    return attempts[after:]
+def _may_pass(attempts: list[Attempt], is_asked_for: bool) -> bool:
+    """Whether the last attempt's failure could be a one-off, which a restart gets past."""
+    failure = attempts[-1].failure
+    if failure is None or failure.kind == "setup":
+        return False
+    if failure.kind != "exception":
+        return True
+    if any(attempt.can_resume for attempt in attempts):
+        return failure.step is not None or any(attempt.steps for attempt in attempts)
+    return is_asked_for
+
+
+def _is_the_same(one: Failure | None, other: Failure | None) -> bool:
+    if one is None or other is None or one.kind not in ("exception", "fault", "hang"):
+        return False
+    if (one.kind, one.step) != (other.kind, other.step):
+        return False
+    if one.exception and other.exception:
+        # A message may hold a time or an address, so it counts only where no step tells the two apart.
+        is_same_place = (one.exception.name, one.exception.frames) == (
+            other.exception.name,
+            other.exception.frames,
+        )
+        return is_same_place and (one.step is not None or one.what == other.what)
+    return one.what == other.what
+
+
+def _progress(attempts: list[Attempt]) -> list[bool]:
+    """For each attempt, whether it saved a step higher than any before."""
+    best, gains = 0, []
+    for attempt, following in zip(attempts, [*attempts[1:], None], strict=True):
+        # Where the next one began shows the saves that we were not told of.
+        began = following.steps.first if following and following.steps else None
+        saved = max(attempt.saved_step or 0, (began or 1) - 1)
+        gains.append(saved > best)
+        best = max(best, saved)
+    return gains
+
+
+def _in_last_job(attempts: list[Attempt]) -> range:
+    """The numbers of the last attempt and of those that it restarted in place."""
+    first = len(attempts) - 1
+    while first and attempts[first - 1].ended_by in ("crash", "hang"):
+        first -= 1
+    return range(first, len(attempts))

@@ -1,6 +1,6 @@
 """A rank's life: look like a fresh `python app.py`, run the task, and say how it went."""
 
-import faulthandler
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.rank import app, job, signals
+from dist_runtime.rank import app, job, pulse, signals
 from dist_runtime.rank.link import Link, open_link
 from dist_runtime.rank.messages import Assignment, Terminated
 from dist_runtime.rank.outcome import Outcome
@@ -23,7 +23,9 @@ def main() -> NoReturn:
 
 def run(link_fd: int) -> NoReturn:
     link = open_link(link_fd)
-    faulthandler.enable(link_fd)
+    pulse_fd, stacks_fd = link.probe_fds
+    pulse.own = pulse.Pulse(pulse_fd)
+    pulse.own.answer_dumps(stacks_fd)
     outcome = Outcome(link)
     try:
         _prepare_process(link)
@@ -37,6 +39,8 @@ def _prepare_process(link: Link) -> None:
     os.environ.update(link.assignment.env)
     _redirect_output(link.assignment)
     _reseed()
+    # multiprocessing removes its folder of sockets only at a clean exit, and each loader worker makes one.
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = link.assignment.scratch_dir
     wrapt.register_post_import_hook(_adapt_torch, "torch")
     wrapt.register_post_import_hook(adapt_export, "submitit.helpers")
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
@@ -47,10 +51,10 @@ def _prepare_process(link: Link) -> None:
 
 def _redirect_output(assignment: Assignment) -> None:
     """Rank 0 keeps the job's streams. The others' are redirected as descriptors, to catch C code too."""
+    path = folder.rank_log(assignment.output_dir, assignment.rank)
+    path.parent.mkdir(parents=True, exist_ok=True)  # NCCL's flight recorder writes there too
     if assignment.rank == 0:
         return
-    path = folder.rank_log(assignment.output_dir, assignment.rank)
-    path.parent.mkdir(parents=True, exist_ok=True)
     with open(os.devnull) as nothing, path.open("a") as log:
         for source, target in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(source.fileno(), target)

@@ -18,6 +18,11 @@ class Link:
         os.set_inheritable(fd, False)
         self._pid = os.getpid()
         self._socket = socket.socket(fileno=fd)
+        self.probe_fds = socket.recv_fds(self._socket, 1, 2)[1]
+        if not self.probe_fds:  # the attempt was cleared before this rank came to be
+            os._exit(0)
+        for probe_fd in self.probe_fds:
+            os.set_inheritable(probe_fd, False)
         self._unread = b""
         self._listener: threading.Thread | None = None
         self.stopped_at: Saved | None = None  # set once should_stop() has said yes

@@ -22,6 +22,7 @@ class Assignment(Struct, frozen=True, tag=True):
     attempt: int
     rank: int
     notice_s: int
+    scratch_dir: str
     env: dict[str, str]
 
     @property
@@ -48,6 +49,8 @@ class Failed(Struct, frozen=True, tag=True):
 class Listening(Struct, frozen=True, tag=True):
     """This app answers a Stop."""
 
+    can_resume: bool = False
+
 
 class Saved(Struct, frozen=True, tag=True):
     step: int | None
@@ -66,6 +69,8 @@ class Exited(Struct, frozen=True, tag=True):
 
     status: int
     last_words: str = ""
+    ran_out_of_memory: bool = False
+    was_idle: bool = False  # it had long passed no step boundary
 
 
 Report = Finished | Failed | Listening | Saved | Stopped | Terminated | Exited

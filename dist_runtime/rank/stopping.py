@@ -7,7 +7,7 @@ import threading
 
 import torch.distributed as dist
 
-from dist_runtime.rank import link, signals, stores
+from dist_runtime.rank import link, pulse, signals, stores
 from dist_runtime.rank.agreement import Agreement
 from dist_runtime.rank.messages import Listening, Saved
 
@@ -26,12 +26,14 @@ def should_stop(step: int | None = None) -> bool:
     """
     global _was_answered
     agreement = _agreement or listen()
+    step = None if step is None else int(step)
+    pulse.own.beat(step)
     agreement.boundary()
     if not agreement.must_stop:
         return False
     _was_answered = True
     if supervisor := link.current():
-        supervisor.stopped_at = Saved(None if step is None else int(step))
+        supervisor.stopped_at = Saved(step)
     return True
 
 

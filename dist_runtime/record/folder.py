@@ -29,13 +29,27 @@ class RunRecord:
     def write_status(self, status: RunStatus) -> None:
         files.write(self.path / "status.json", status)
 
-    def claim_closing(self, attempt: int) -> bool:
-        """True for one caller only, who then says how the attempt ended and what follows it."""
+    def claim_closing(self, life: str) -> bool:
+        """True for one caller only, who then says how this life of the job ends and what follows it."""
+        self.path.mkdir(parents=True, exist_ok=True)
         try:
-            (self.path / f"closed-{attempt}").touch(exist_ok=False)
+            (self.path / f"closed-{life}").touch(exist_ok=False)
         except FileExistsError:
             return False
         return True
+
+    def is_closed(self, life: str) -> bool:
+        try:
+            files.read_bytes(self.path / f"closed-{life}")
+        except FileNotFoundError:
+            return False
+        return True
+
+    def sweep_up(self) -> None:
+        """Remove what killed writers left. Only while none of the run's processes is writing."""
+        for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*"):
+            for leftover in self.path.glob(pattern):
+                leftover.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -91,3 +105,11 @@ def rank_log(output_dir: Path, rank: int) -> Path:
 
 def failure_log(output_dir: Path) -> Path:
     return output_dir / LOGS_NAME / "failure.log"
+
+
+def stacks_log(output_dir: Path, attempt: int, number: int) -> Path:
+    return output_dir / LOGS_NAME / f"stacks-{attempt}-{number}.log"
+
+
+def flight_recorder_prefix(output_dir: Path, attempt: int) -> Path:
+    return output_dir / LOGS_NAME / f"nccl-{attempt}-rank"

@@ -75,9 +75,11 @@ class Policy(Struct, frozen=True):
     master_ports: tuple[int, int] | None
     network_interface: str | None
     rendezvous_timeout_s: int
-    preload: bool
+    preload: list[str] | None  # besides torch; None for a fresh interpreter per rank
     signal_delay_s: int
     max_num_timeout: int | None
+    max_restarts: int | None
+    hang_timeout_s: float | None
 
 
 class CachedValue(Struct, frozen=True):
@@ -104,6 +106,7 @@ class Batch(Struct, frozen=True):
     policy: Policy
     runs: list[Run]
     sbatch_arguments: list[str] = []
+    exclude: str | None = None  # the user's own
 
     @property
     def number(self) -> int:

@@ -7,16 +7,29 @@ from msgspec import Struct
 from dist_runtime.record.exceptions import RemoteException
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
-EndedBy = Literal["completed", "timeout", "preemption", "crash", "node_failure", "cancelled"]
+EndedBy = Literal["completed", "timeout", "preemption", "crash", "hang", "node_failure", "cancelled"]
+Kind = Literal[
+    "exception",  # the app's own, or its call to exit
+    "fault",  # a segfault or the like, which may be a bug or the machine
+    "kill",
+    "cuda",
+    "rendezvous",
+    "hang",
+    "lost",  # a supervisor is gone or silent, or never came
+    "gpus",  # the node cannot use them
+    "setup",  # no other attempt could do better
+    "echo",  # it reads like the fallout of a failure elsewhere
+]
 
 
 class Failure(Struct, frozen=True):
     host: str
     what: str
+    kind: Kind
     rank: int | None = None
+    step: int | None = None  # the steps that this rank had done, if the app tells them
     traceback: str = ""
     exception: RemoteException | None = None
-    is_fallout: bool = False  # it reads like the echo of a failure elsewhere
 
     @property
     def headline(self) -> str:
@@ -28,6 +41,16 @@ class Failure(Struct, frozen=True):
         return f"{self.headline}\n{self.traceback}".rstrip()
 
 
+class Steps(Struct, frozen=True):
+    """Rank 0's first and latest step boundary in an attempt. The numbers are there if the app tells them."""
+
+    first: int | None
+    last: int | None
+    first_at: float
+    last_at: float
+    saving_s: float  # how long saves have held training up
+
+
 class Attempt(Struct, frozen=True):
     job_id: str
     hosts: list[str]
@@ -35,8 +58,18 @@ class Attempt(Struct, frozen=True):
     ended: float | None = None
     ended_by: EndedBy | None = None
     failure: Failure | None = None
+    fallout: str = ""
+    warning: str = ""  # the latest, about a long silence
+    lost_hosts: list[str] = []
+    steps: Steps | None = None
     saved_step: int | None = None
     saved_blind: bool = False  # the app stopped through should_stop() without telling its step
+    can_resume: bool = False  # the app has a Checkpointer
+
+    @property
+    def account(self) -> str:
+        """The cause first, and then what followed from it."""
+        return "\n".join(filter(None, [self.failure.report if self.failure else "", self.fallout]))
 
 
 class RunStatus(Struct, frozen=True):
@@ -45,6 +78,10 @@ class RunStatus(Struct, frozen=True):
     job_id: str  # the job that has the run now
     attempts: list[Attempt]
     reason: str = ""  # why it is pending again, or why it will not go on
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running")
 
     @property
     def is_finished(self) -> bool:

@@ -11,7 +11,7 @@ class SlurmError(RuntimeError):
     """A command failed. The message is what it said."""
 
 
-def run(*command: str, timeout_s: float | None = 60, cwd: str | None = None) -> str:
+def run(*command: str, timeout_s: float | None = 60) -> str:
     # A user's SQUEUE_* defaults would filter our jobs out of the answer.
     env = {name: value for name, value in outside_any_job().items() if not name.startswith("SQUEUE_")}
     if command[0] == "squeue":
@@ -20,7 +20,6 @@ def run(*command: str, timeout_s: float | None = 60, cwd: str | None = None) -> 
         done = subprocess.run(
             command,
             env=env,
-            cwd=cwd,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -34,10 +33,13 @@ def run(*command: str, timeout_s: float | None = 60, cwd: str | None = None) -> 
     return done.stdout
 
 
-def sbatch(script: Path, arguments: list[str], cwd: str | None = None) -> str:
+def sbatch(script: Path, arguments: list[str]) -> str:
     """Submit, and return the job's id."""
     # No timeout: sbatch retries a busy controller by itself, and to end it could leave a job unknown.
-    answer = run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None, cwd=cwd)
+    return job_id_in(run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None))
+
+
+def job_id_in(answer: str) -> str:
     # Sites' wrappers print notices around the id, which may be followed by `;cluster`.
     ids = [word for line in answer.splitlines() if (word := line.partition(";")[0].strip()).isdecimal()]
     if not ids:

@@ -40,6 +40,7 @@ class Task:
     position: int  # in the batch
     node_rank: int
     local_id: int
+    node_name: str  # as SLURM knows it, which need not be the host name
     node_names: list[str]
     cpus: int
 
@@ -50,5 +51,8 @@ class Job(Protocol):
 
     def view(self) -> JobView: ...
 
-    def carry_on(self, batch: Batch, script: Path) -> str | None:
+    def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
+        """Those of the nodes that the job can do without, the first ones if not all."""
+
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str]) -> str | None:
         """Have the run started again. Returns the job that will do it, or None for this very process."""

@@ -81,6 +81,7 @@ class LocalJob:
             position=int(env["SUBMITIT_LOCAL_POSITION"]),
             node_rank=0,
             local_id=0,
+            node_name=socket.gethostname(),
             node_names=[socket.gethostname()],
             cpus=len(os.sched_getaffinity(0)),
         )
@@ -89,5 +90,8 @@ class LocalJob:
     def view(self) -> JobView:
         return JobView("running")
 
-    def carry_on(self, batch: Batch, script: Path) -> str | None:
+    def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
+        return []
+
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str]) -> str | None:
         return None

@@ -12,6 +12,8 @@ from pathlib import Path
 
 Directives = dict[str, str | int | bool]
 
+AFTERMATH = "aftermath"
+
 # Once a task has exited, the others have this long to put the run on record before srun ends them.
 _SRUN_WAIT_S = 30
 
@@ -70,6 +72,8 @@ def render(request: Request) -> str:
         f"export SUBMITIT_EXECUTOR=slurm SUBMITIT_FOLDER={shlex.quote(request.logs.for_submitit)}",
         *(_start_directly(request) if request.srun_arguments is None else _start_with_srun(request)),
         "dist_status=$?",
+        "# Supervisors that were killed could not requeue the run.",
+        f'[ "$dist_status" -le 128 ] || {request.command} {AFTERMATH}',
         "",
         *request.teardown,
         'exit "$dist_status"',

@@ -2,12 +2,15 @@
 
 import logging
 import os
+import signal
+import socket
 from collections.abc import Mapping
 from pathlib import Path
 
 from dist_runtime.record.plan import Batch
 from dist_runtime.scheduler import commands
 from dist_runtime.scheduler.interface import Cancelled, JobView, Task
+from dist_runtime.system import processes
 from dist_runtime.system.hostlist import expand_hosts
 
 log = logging.getLogger(__name__)
@@ -15,6 +18,7 @@ log = logging.getLogger(__name__)
 # Not TimeLeft: it ignores the end that a preemption's GraceTime sets.
 _FIELDS = "State:|,Reason:|,RestartCnt:|,PreemptTime:|,EndTime:|"
 _ALIVE = {"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "SUSPENDED", "STOPPED"}
+_MOST_TRIALS = 8
 
 
 def parse_view(line: str, restarts_at_start: int) -> JobView:
@@ -55,6 +59,7 @@ class SlurmJob:
             position=int(self._array_index or 0),
             node_rank=int(env.get("SLURM_NODEID", 0)),
             local_id=int(env.get("SLURM_LOCALID", 0)),
+            node_name=env.get("SLURMD_NODENAME") or socket.gethostname(),
             node_names=expand_hosts(env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]),
             cpus=int(env.get("SLURM_CPUS_PER_TASK") or cpus_on_node // tasks_per_node),
         )
@@ -62,32 +67,72 @@ class SlurmJob:
     def view(self) -> JobView:
         question = ["squeue", "--noheader", "--states=all", f"--jobs={self.task.job_id}", "-O", _FIELDS]
         try:
-            return parse_view(commands.run(*question, timeout_s=15), self._restarts)
+            return parse_view(self._run(*question, timeout_s=15), self._restarts)
         except (commands.SlurmError, ValueError) as error:
             log.warning("SLURM does not say what is happening to this job (%s)", error)
             return JobView("unknown")
 
-    def carry_on(self, batch: Batch, script: Path) -> str:
+    def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
+        def fits(some: list[str]) -> bool:
+            try:
+                self._run("sbatch", "--test-only", *self._sbatch_arguments(batch, some), os.fspath(script))
+            except commands.SlurmError:
+                return False
+            return True
+
+        if fits(nodes):
+            return nodes
+        chosen: list[str] = []
+        for node in nodes[:_MOST_TRIALS] if len(nodes) > 1 else []:
+            chosen += [node] * fits([*chosen, node])
+        return chosen
+
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str]) -> str:
         """Raises Cancelled if the user was quicker, and SlurmError if SLURM takes no job."""
         refusal = None
         try:
             # Plain `requeue` would bring a cancelled job back. This form exits 0 whether or not it acts.
-            commands.run("scontrol", "requeue", "Incomplete", self.task.job_id)
+            self._run("scontrol", "requeue", "Incomplete", self.task.job_id)
         except commands.SlurmError as error:
             refusal = error
         view = self.view()
         if view.phase == "requeued" or (view.phase == "unknown" and refusal is None):
+            if avoided:
+                self._keep_off(_exclusion(batch, avoided))
             return self.task.job_id
         if view.cause == "cancelled":
             raise Cancelled
         if view.phase == "unknown" and refusal is not None:
             raise refusal  # the requeue may have worked, and a successor would then double the run
         log.info("This job cannot be requeued (%s); submitting a successor", refusal or "it is ending")
-        return self._submit_successor(batch, script)
+        arguments = [*self._sbatch_arguments(batch, avoided), f"--dependency=afterany:{self.task.job_id}"]
+        job_id = commands.job_id_in(
+            self._run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None)
+        )
+        return job_id if self._array_index is None else f"{job_id}_{self._array_index}"
 
-    def _submit_successor(self, batch: Batch, script: Path) -> str:
-        arguments = [*batch.sbatch_arguments, f"--dependency=afterany:{self.task.job_id}"]
-        if self._array_index is None:
-            return commands.sbatch(script, arguments, self._submit_dir)
-        array_id = commands.sbatch(script, [*arguments, f"--array={self._array_index}"], self._submit_dir)
-        return f"{array_id}_{self._array_index}"
+    def _keep_off(self, nodes: str) -> None:
+        """SLURM allows this only while a job is pending, as ours is from the moment of its requeue."""
+        try:
+            self._run("scontrol", "update", f"JobId={self.task.job_id}", f"ExcNodeList={nodes}")
+        except commands.SlurmError as error:
+            log.warning("The job may get a bad node again: %s", error)
+
+    def _sbatch_arguments(self, batch: Batch, avoided: list[str]) -> list[str]:
+        return [
+            *batch.sbatch_arguments,
+            *([] if self._array_index is None else [f"--array={self._array_index}"]),
+            *([f"--exclude={_exclusion(batch, avoided)}"] if avoided else []),
+            *([f"--chdir={self._submit_dir}"] if self._submit_dir else []),
+        ]
+
+    def _run(self, *command: str, timeout_s: float | None = 60) -> str:
+        # Some process trackers send the job's SIGTERM to our commands too.
+        with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
+            return commands.run(*command, timeout_s=timeout_s)
+
+
+def _exclusion(batch: Batch, avoided: list[str]) -> str:
+    """SLURM replaces the list, so it must repeat the user's."""
+    own = batch.exclude or ""
+    return ",".join([*(Path(own).read_text().split() if "/" in own else filter(None, [own])), *avoided])

@@ -15,6 +15,7 @@ _LEAST = {
     "nodes": 1, "tasks_per_node": 1, "ranks_per_node": 1, "gpus_per_rank": 1, "cpus_per_task": 1,
     "cpus_per_gpu": 1, "array_parallelism": 1, "rendezvous_timeout_s": 1, "timeout_min": 0,
     "gpus_per_node": 0, "gpus_per_task": 0, "mem_gb": 0, "signal_delay_s": 0, "max_num_timeout": 0,
+    "max_restarts": 0, "hang_timeout_s": 1,
 }  # fmt: skip
 _MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 
@@ -42,7 +43,7 @@ def parse_settings(keys: dict[str, Any]) -> Settings:
     except msgspec.ValidationError as error:
         raise Refusal(f"{str(error).replace('$.', 'hydra.launcher.')}. Give a value of that type.") from None
     for key, least in _LEAST.items():
-        if (value := getattr(settings, key)) is not None and value < least:
+        if (value := getattr(settings, key)) is not None and not value >= least:
             raise Refusal(f"hydra.launcher.{key}={value} is too small. Set it to {least} or more.")
     if settings.device not in ("auto", "cpu", "cuda"):
         raise Refusal(f"hydra.launcher.device={settings.device} is unknown. Use auto, cpu or cuda.")
@@ -62,6 +63,16 @@ def master_ports(settings: Settings) -> tuple[int, int] | None:
             "a range such as 29500-29599, or null for any free port."
         )
     return low, high
+
+
+def preloaded(settings: Settings) -> list[str] | None:
+    value = settings.preload
+    if isinstance(value, bool):
+        return [] if value else None
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names):
+        raise Refusal(f"hydra.launcher.preload={value} names no modules. Give true, false or a list of them.")
+    return names
 
 
 def host_text(value: object) -> str | None:

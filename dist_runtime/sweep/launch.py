@@ -109,7 +109,8 @@ class SweepLauncher:
     def _announce(self, planned: PlannedRun, status: RunStatus) -> None:
         index = planned.run.index
         if status.state == "completed":
-            log.info("Run #%d completed", index)
+            fallout = status.attempts[-1].fallout
+            log.info("Run #%d completed%s", index, f" ({fallout})" if fallout else "")
             return
         output_dir = folder.output_dir(self._sweep, planned.run, status.first_job_id)
         where = f"\nIts output is in {output_dir}" if output_dir.exists() else ""

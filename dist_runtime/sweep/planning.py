@@ -69,9 +69,11 @@ def make_policy(settings: Settings) -> Policy:
         master_ports=checks.master_ports(settings),
         network_interface=settings.network_interface,
         rendezvous_timeout_s=settings.rendezvous_timeout_s,
-        preload=settings.preload,
+        preload=checks.preloaded(settings),
         signal_delay_s=notice_s(settings),
         max_num_timeout=settings.max_num_timeout,
+        max_restarts=settings.max_restarts,
+        hang_timeout_s=settings.hang_timeout_s,
     )
 
 

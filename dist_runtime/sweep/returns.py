@@ -19,9 +19,9 @@ class RunFailed(CompactHydraException):
 
 
 def explain(status: RunStatus, *, in_full: bool) -> str:
-    failure = status.failure
-    parts = [status.reason, (failure.report if in_full else failure.headline) if failure else ""]
-    return "; ".join(filter(None, parts))
+    last = status.attempts[-1] if status.attempts else None
+    cause = "" if last is None or last.failure is None else last.account if in_full else last.failure.headline
+    return ("\n" if in_full else "; ").join(filter(None, [cause, status.reason]))
 
 
 def job_return(record: SweepRecord, sweep: Sweep, planned: PlannedRun, status: RunStatus) -> JobReturn:
@@ -56,7 +56,7 @@ def _outcome(record: SweepRecord, index: int, status: RunStatus) -> tuple[JobSta
 
 def _error(index: int, status: RunStatus) -> Exception:
     failure = status.failure
-    if status.reason or failure is None or failure.exception is None:
+    if failure is None or failure.exception is None or status.attempts[-1].ended_by != "crash":
         return RunFailed(f"Run {index} has no result: {explain(status, in_full=False)}")
     error = exceptions.rebuild(failure.exception)
     vars(error)["__notes__"] = [f"(in run {index}, rank {failure.rank} on {failure.host})"]

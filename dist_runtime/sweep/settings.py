@@ -17,7 +17,11 @@ class Settings(SlurmQueueConf):
     master_port: Any = None
     network_interface: str | None = None
     rendezvous_timeout_s: int = 300
-    preload: bool = True
+    preload: Any = True
+
+    # Recovery
+    max_restarts: int | None = None
+    hang_timeout_s: float | None = None
 
     # Stock keys that take more here
     max_num_timeout: int | None = None  # type: ignore[assignment]

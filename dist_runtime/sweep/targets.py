@@ -16,7 +16,7 @@ from dist_runtime.scheduler import script
 from dist_runtime.scheduler.interface import Scheduler
 from dist_runtime.scheduler.local import LocalScheduler
 from dist_runtime.scheduler.slurm import SlurmScheduler
-from dist_runtime.sweep import layout, request
+from dist_runtime.sweep import checks, layout, request
 from dist_runtime.sweep.planning import make_policy
 from dist_runtime.sweep.settings import Settings
 from dist_runtime.system import processes
@@ -51,7 +51,13 @@ class SlurmTarget:
         shape = layout.plan_layout(settings)
         arguments = _supervisor_arguments(record, runs)
         asked = request.make_request(settings, shape, len(runs), record.sweep_dir, arguments)
-        batch = Batch(shape, make_policy(settings), runs, script.sbatch_arguments(asked))
+        batch = Batch(
+            shape,
+            make_policy(settings),
+            runs,
+            script.sbatch_arguments(asked),
+            checks.host_text(settings.exclude),
+        )
         submit = functools.partial(self.scheduler.submit, asked, record.script_file(batch.number), len(runs))
         return Prepared(batch, layout.describe(shape), submit)
 

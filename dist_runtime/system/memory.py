@@ -1,4 +1,4 @@
-"""How much more memory this process may use."""
+"""How much more memory this process may use, and whether any has run out."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,3 +29,10 @@ def _room_in_cgroups(own: Path, mounts: Path) -> Iterator[int]:
                 yield (
                     int((folder / limit).read_text()) - int((folder / usage).read_text()) + int(stats[cache])
                 )
+
+
+def oom_kills() -> int:
+    """How often this machine's kernel has killed a process for memory, at a cgroup's limit too."""
+    with contextlib.suppress(OSError, KeyError), open("/proc/vmstat") as counters:
+        return int(dict(map(str.split, counters))["oom_kill"])
+    return 0

@@ -48,8 +48,8 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def kill_descendants(timeout_s: float = 10) -> None:
-    """SIGKILL everything below this process. Bounded: a process stuck in the kernel cannot die."""
+def kill_descendants(timeout_s: float = 20) -> bool:
+    """SIGKILL everything below this process. False if some live on: one stuck in the kernel cannot die."""
     deadline = time.monotonic() + timeout_s
     while time.monotonic() < deadline:
         descendants = psutil.Process().children(recursive=True)
@@ -57,8 +57,9 @@ def kill_descendants(timeout_s: float = 10) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         if not any(map(_is_alive, descendants)):
-            return
+            return True
         time.sleep(0.005)
+    return False
 
 
 def _is_alive(process: psutil.Process) -> bool:

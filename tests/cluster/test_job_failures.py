@@ -62,7 +62,7 @@ def test_a_job_that_dies_before_python_starts(cluster):
 
 def test_a_job_whose_supervisor_is_killed(cluster):
     cluster.app("import psutil; psutil.Process().parents()[1].kill(); time.sleep(1000)")
-    assert "left no result" in cluster.sweep(NO_TORCH).fails()
+    assert "was killed" in cluster.sweep(f"max_restarts=0 {NO_TORCH}").fails()
     cluster.assert_no_process_left()
 
 

@@ -112,8 +112,8 @@ def test_a_node_that_never_arrives_is_named(cluster, absent):
     cluster.app("pass")
     script = f'#!/bin/sh\n[ "$(hostname)" = {absent} ] || exec {sys.executable} "$@"'
     cluster.write("python.sh", script).chmod(0o755)
-    keys = f"nodes=2 nodelist=[node01,node02] python=./python.sh rendezvous_timeout_s=3 {NO_TORCH}"
-    assert f"for {absent}, which never arrived" in cluster.sweep(keys).fails()
+    keys = f"nodes=2 nodelist=[node01,node02] python=./python.sh rendezvous_timeout_s=3 max_restarts=0 {NO_TORCH}"
+    assert f"on {absent} never arrived" in cluster.sweep(keys).fails()
 
 
 def test_a_node_that_never_joins_under_srun_is_named(cluster):

@@ -5,7 +5,7 @@ import pytest
 
 from support.project import NO_TORCH
 
-TWO = f"ranks_per_node=2 {NO_TORCH}"
+TWO = f"ranks_per_node=2 max_restarts=0 {NO_TORCH}"
 
 # Rank 1 ends as the test says, once rank 0 has started a daemon and gone to sleep.
 ONE_RANK_FAILS = """
@@ -113,3 +113,23 @@ def test_ctrl_c_ends_the_run_and_the_sweep(project):
     sweep.fails()
     assert (project.status(0).state, project.status(1)) == ("cancelled", None)
     project.assert_no_process_left()
+
+
+def test_a_slow_finally_does_not_hide_the_real_traceback(project):
+    project.app("""
+        import torch.distributed as dist
+        dist_runtime.init()
+        try:
+            assert RANK != 1, "bad batch"
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+            time.sleep(7 * RANK)  # being slow is the case under test
+    """)
+    assert "raised AssertionError: bad batch" in project.sweep("ranks_per_node=2").fails()
+
+
+def test_a_thread_that_never_ends_does_not_hold_a_finished_run(project):
+    project.app("import threading; threading.Thread(target=time.sleep, args=[1000]).start(); return 5")
+    assert "we ended rank 0, which did not exit" in project.sweep(f"hang_timeout_s=1 {NO_TORCH}").succeeds()
+    assert project.values() == [5]

@@ -97,7 +97,9 @@ def test_an_app_that_spawns_its_own_workers(project):
 
 def test_a_rank_that_never_joins_is_named(project):
     project.app("time.sleep(1000) if RANK == 1 else dist_runtime.init(timeout_s=1)")
-    assert "Ranks [1] did not call init() within 1 s" in project.sweep("ranks_per_node=2").fails()
+    assert (
+        "Ranks [1] did not call init() within 1 s" in project.sweep("ranks_per_node=2 max_restarts=0").fails()
+    )
 
 
 def test_our_launcher_without_multirun_is_caught(project):

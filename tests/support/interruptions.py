@@ -51,3 +51,21 @@ def assert_each_step_once(project, ranks, attempts, **having):
     ]
     assert sorted({row["attempt"] for row in rows}) == list(range(attempts))
     assert len({tuple(row["run"]) for row in rows}) == 1
+
+
+def endings(project, index=0):
+    return [attempt.ended_by for attempt in project.status(index).attempts]
+
+
+def fault_once(statement, rank, step=6):
+    """Top-level code for TRAINS, by which one rank does this in the first attempt."""
+    return f"""
+        import ctypes
+
+        def load_batch():
+            {statement}
+
+        def fault(rt, step):
+            if (rt.attempt, rt.rank, step) == (0, {rank}, {step}):
+                load_batch()
+    """

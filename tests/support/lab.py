@@ -56,6 +56,9 @@ class Lab:
     def kill_node(self, node):
         subprocess.run([SCRIPT, "kill-node", self.dir, node], cwd="/", check=True)
 
+    def start_node(self, node):
+        subprocess.run([SCRIPT, "start-node", self.dir, node], cwd="/", check=True)
+
     def job(self, job_id, field):
         return self.run("squeue", "-h", "-t", "all", "-j", job_id, "-O", f"{field}:|").rstrip("|")
 

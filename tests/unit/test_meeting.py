@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 from types import SimpleNamespace as Space
 
 from dist_runtime.node import meeting
@@ -10,7 +9,7 @@ from dist_runtime.record.folder import RunRecord
 def test_strays_on_the_control_port_take_no_seat(tmp_path):
     post = Space(
         record=RunRecord(tmp_path),
-        job=Space(task=Space(life="1", node_rank=0, local_id=0, node_names=["here"])),
+        job=Space(task=Space(life="1", node_rank=0, local_id=0, node_name="here", node_names=["here"])),
         batch=Space(
             layout=Space(nodes=1, tasks=1, tasks_per_node=1),
             policy=Space(network_interface=None, rendezvous_timeout_s=60),
@@ -20,7 +19,7 @@ def test_strays_on_the_control_port_take_no_seat(tmp_path):
 
     async def meet():
         lobby = meeting.Lobby(post)
-        gathering = asyncio.create_task(lobby.gather())
+        gathering = asyncio.create_task(lobby.gather(print))
         while not post.record.meeting_file("1").exists():
             await asyncio.sleep(0.01)
         port = json.loads(post.record.meeting_file("1").read_text())["port"]
@@ -33,4 +32,4 @@ def test_strays_on_the_control_port_take_no_seat(tmp_path):
         channel.close()
         return [member.hello.host for member in lobby.members]
 
-    assert asyncio.run(meet()) == [os.uname().nodename]
+    assert asyncio.run(meet()) == ["here"]

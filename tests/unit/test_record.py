@@ -52,7 +52,7 @@ def test_an_unknown_class_keeps_its_name_traceback_and_cause():
 
 
 def test_a_path_that_is_not_utf8_survives(tmp_path):
-    failure = Failure(host="caf\udce9", what="é")
+    failure = Failure(host="caf\udce9", what="é", kind="kill")
     files.write(tmp_path / "a.json", failure)
     assert files.read(tmp_path / "a.json", Failure) == failure
     assert [path.name for path in tmp_path.iterdir()] == ["a.json"]

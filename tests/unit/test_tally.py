@@ -1,8 +1,11 @@
 import signal
 
+import pytest
+
+from dist_runtime.errors import RendezvousError, StartupError
 from dist_runtime.node.tally import Tally
+from dist_runtime.rank.failures import describe_failure
 from dist_runtime.rank.messages import Exited, Failed, Finished
-from dist_runtime.rank.outcome import describe_failure
 
 RESET = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4711")
 
@@ -30,3 +33,60 @@ def test_a_crash_after_the_result_does_not_lose_it():
     tally.hear(0, "a", Exited(-signal.SIGABRT))
     assert tally.is_complete
     assert tally.cause is None
+    assert tally.fallout == "rank 0 on a was killed by SIGABRT after its task had finished"
+
+
+def test_a_rank_that_returned_early_is_named():
+    tally = Tally(world_size=3)
+    tally.hear(1, "a", Finished())
+    tally.hear(0, "a", Failed(describe_failure(RESET, 0)))
+    assert tally.fallout == "(rank 1 had already returned, and left the others waiting; we ended rank 2)"
+
+
+@pytest.mark.parametrize(
+    ("error", "blamed"),
+    [(ValueError("bug"), "a"), (RESET, "b"), (RuntimeError("NCCL error: ncclSystemError"), "b")],
+)
+def test_a_lost_node_explains_all_but_the_apps_own_exception(error, blamed):
+    tally = Tally(world_size=2)
+    tally.hear(0, "a", Failed(describe_failure(error, 0)))
+    tally.lose("b", "fell silent")
+    assert tally.cause.host == blamed
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (ValueError("CUDA error: in a message of the app's own"), "exception"),
+        (RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"), "exception"),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "cuda"),
+        (RuntimeError("CUDA error: device-side assert triggered"), "fault"),
+        (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), "kill"),
+        (
+            RuntimeError(
+                "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3000ms for recv operation"
+            ),
+            "hang",
+        ),
+        (RendezvousError("Ranks [1] did not call init()"), "rendezvous"),
+        (StartupError("torch sees 1"), "setup"),
+    ],
+)
+def test_kinds_of_exception(error, kind):
+    assert describe_failure(error, 0).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("exited", "kind", "words"),
+    [
+        (Exited(-signal.SIGKILL), "kill", "was killed by SIGKILL"),
+        (Exited(-signal.SIGKILL, ran_out_of_memory=True), "kill", "likely for running out of memory"),
+        (Exited(-signal.SIGABRT, "Current thread 0x1", was_idle=True), "fault", "SIGABRT"),
+        (Exited(-signal.SIGABRT, "Thread 0x1", was_idle=True), "hang", "SIGABRT"),
+    ],
+)
+def test_kinds_of_death(exited, kind, words):
+    tally = Tally(world_size=1)
+    tally.hear(0, "a", exited)
+    assert tally.cause.kind == kind
+    assert words in tally.cause.what

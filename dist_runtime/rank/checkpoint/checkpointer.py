@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dist_runtime.errors import CheckpointError, Interrupted
-from dist_runtime.rank import link, stopping, stores
+from dist_runtime.rank import link, pulse, stopping, stores
 from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, schedule, snapshot
 from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
 from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.restoring import Restorer
 from dist_runtime.rank.checkpoint.shelf import Shelf
-from dist_runtime.rank.messages import Saved
+from dist_runtime.rank.messages import Listening, Saved
 from dist_runtime.rank.runtime import init
 from dist_runtime.system import memory, processes
 
@@ -68,6 +68,8 @@ class Checkpointer:
         )
         self._peers = Peers(*stores.of_this_run("checkpoints"))
         self._agreement = stopping.listen()
+        if supervisor := link.current():
+            supervisor.send(Listening(can_resume=True))
         self._epochs = Epochs(self._runtime.devices)
         self._buffer = snapshot.KeptBuffer()
         self._steps = self._saves = 0
@@ -84,6 +86,7 @@ class Checkpointer:
         ).restore()
         if restored is not None:
             self._steps = restored.step
+            pulse.own.resume_at(restored.step)
             self._epochs.apply(restored.place, restored.random_state)
             if restored.random_state is not None:
                 randomness.apply(restored.random_state, self._runtime.devices)
@@ -112,6 +115,7 @@ class Checkpointer:
         if self._token is None:
             self._begin(may_exist=False)
         self._steps += 1
+        pulse.own.beat(self._steps)
         if time.monotonic() >= self._due:
             self._set_timer()  # in case the ranks miss each other this time
             agreement.want_save()
@@ -151,18 +155,28 @@ class Checkpointer:
             raise Interrupted
 
     def _save(self, is_periodic: bool) -> None:
+        asked = time.monotonic()
         self._finish_writing()
         started = time.monotonic()
+        self._saves += 1
+        self._due = math.inf
+        with pulse.own.busy():
+            taken = self._take()
+            in_background = is_periodic and self._may_copy(taken)
+            taken = self._buffer.hold(taken) if in_background else taken
+        if in_background:
+            self._start_writer(taken, started)
+        else:
+            self._write(taken, started, stall_s=None)
+        pulse.own.count_saving(time.monotonic() - asked)
+
+    def _take(self) -> snapshot.Snapshot:
         taken = snapshot.take(self._steps, self._shared, self._own, self._peers.rank, self._peers.world_size)
         # The random state last, since asking a loader for its state can draw from it.
         loop = {"place": self._epochs.capture(), "random": randomness.capture(self._runtime.devices)}
-        taken = replace(taken, loop=entries.serialise(loop))
-        self._saves += 1
-        self._due = math.inf
-        if not (is_periodic and self._may_copy(taken)):
-            self._write(taken, started, stall_s=None)
-            return
-        taken = self._buffer.hold(taken)
+        return replace(taken, loop=entries.serialise(loop))
+
+    def _start_writer(self, taken: snapshot.Snapshot, started: float) -> None:
         # No daemon, so that a process which ends meanwhile finishes the save first.
         writer = threading.Thread(
             target=self._write_in_background, args=[taken, started, time.monotonic() - started], name=_WRITER

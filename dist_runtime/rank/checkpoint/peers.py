@@ -7,7 +7,7 @@ import torch.distributed as dist
 from msgspec import Struct, convert
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank import stores
+from dist_runtime.rank import pulse, stores
 from dist_runtime.record import files
 
 T = TypeVar("T")
@@ -62,7 +62,8 @@ class Peers:
 
     def _attempt(self, action: Callable[[], object]) -> tuple[_Word, Exception | None]:
         try:
-            return _Word(self.rank, action()), None
+            with pulse.own.busy():
+                return _Word(self.rank, action()), None
         except CheckpointError as error:
             return _Word(self.rank, error=str(error)), None
         except Exception as error:

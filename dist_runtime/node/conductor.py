@@ -1,0 +1,203 @@
+"""One attempt as the leader conducts it: start the ranks, listen until it is over, and have them cleared."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import signal
+import time
+
+from msgspec.structs import replace
+
+from dist_runtime.node import stacks
+from dist_runtime.node.ledger import Ledger
+from dist_runtime.node.meeting import Lobby, Member, why_lost
+from dist_runtime.node.messages import (
+    BEAT_S,
+    Beat,
+    Clear,
+    Cleared,
+    Dump,
+    Dumped,
+    FromRank,
+    Notice,
+    Stack,
+    Start,
+    ToLeader,
+)
+from dist_runtime.node.post import Post
+from dist_runtime.node.tally import Tally
+from dist_runtime.node.watchdog import Watchdog
+from dist_runtime.rank.messages import Stop
+from dist_runtime.record import files, folder
+from dist_runtime.record.status import Failure
+from dist_runtime.system import network
+
+log = logging.getLogger(__name__)
+
+_AFTER_FAILURE_S = 5  # for the failed rank to exit
+_AFTER_ECHO_S = 60  # for the cause, whose rank may be in a slow `finally`, or on a node that is gone
+_AFTER_FINISH_S = 900  # for threads and exit handlers, such as a tracker's upload
+_BEFORE_DEADLINE_S = 4  # to end the ranks, write the record and requeue
+_DUMP_S = 10
+_CLEAR_S = 60
+_NOTE_EVERY_S = 5
+
+
+class Conductor:
+    def __init__(self, post: Post, lobby: Lobby, ledger: Ledger, tally: Tally) -> None:
+        self._post, self._lobby, self._ledger, self._tally = post, lobby, ledger, tally
+        self._watchdog = Watchdog(post.batch.policy.hang_timeout_s)
+        self._beats: dict[Member, Beat] = {}
+        self._stacks: list[Stack] = []
+        self._awaited: set[Member] = set()
+        self._answer: type[Dumped | Cleared] = Cleared
+        self._gone: set[Member] = set()
+        self._deadline = math.inf
+        self._inquiry: asyncio.Task[None] | None = None
+        self._ticked = self._noted = time.monotonic()
+        self._dumps = 0
+
+    async def conduct(self) -> None:
+        ports, lobby = self._post.batch.policy.master_ports, self._lobby
+        port = network.reserve_port(ports and range(ports[0], ports[1] + 1))
+        # The address at which the last node reached us works for all; a lone node gets loopback.
+        address = lobby.members[-1].channel.own_address
+        lobby.broadcast(Start(self._ledger.attempt, self._ledger.status.first_job_id, address, port.number))
+        await self._watch()
+        for member in await self._ask_all(Clear(), _CLEAR_S):
+            self._tally.lose(member.hello.host, "did not end its ranks")
+        port.release()
+        if self._inquiry is not None:
+            self._inquiry.cancel()
+
+    async def _watch(self) -> None:
+        tally = self._tally
+        while True:
+            cause = tally.cause
+            if cause is not None and cause.kind == "hang" and tally.hang is None:
+                tally.hang = await self._find_hang(is_doomed=True) or cause
+            if tally.is_over or time.monotonic() > self._deadline:
+                return
+            await self._hear_one(BEAT_S / 4)
+            self._bound_the_wait()
+            if time.monotonic() - self._ticked >= BEAT_S:
+                await self._tick()
+
+    def _bound_the_wait(self) -> None:
+        cause = self._tally.cause
+        if self._tally.is_complete:
+            self._end_within(self._post.batch.policy.hang_timeout_s or _AFTER_FINISH_S)
+        elif cause is not None and cause.kind == "echo" and not self._tally.finished:
+            self._end_within(_AFTER_ECHO_S)
+        elif cause is not None:
+            self._end_within(_AFTER_FAILURE_S)
+
+    async def _tick(self) -> None:
+        tally, now = self._tally, time.monotonic()
+        # A longer gap means that we were suspended ourselves, and the ranks with us.
+        elapsed_s, self._ticked = min(now - self._ticked, 2 * BEAT_S), now
+        noted = self._ledger.status.attempts[-1]
+        is_due = now - self._noted > _NOTE_EVERY_S or noted.steps is None
+        if (noted.steps, noted.saved_step) != (tally.steps, tally.saved_step) and is_due:
+            self._noted = now
+            await asyncio.to_thread(
+                self._ledger.note, steps=tally.steps, saved_step=tally.saved_step, can_resume=tally.can_resume
+            )
+        alarm = None if tally.failures else self._watchdog.tick(elapsed_s, self._beats.values())
+        if alarm is None or tally.is_complete:
+            return
+        hang = await self._find_hang(is_doomed=alarm == "hang")
+        if alarm == "hang" and not tally.failures:
+            tally.hang = hang
+
+    async def _find_hang(self, is_doomed: bool) -> Failure | None:
+        self._stacks = []
+        await self._ask_all(Dump(is_doomed), _DUMP_S)
+        gone = {
+            seen.rank: stacks.of_exception(seen) for seen in self._tally.failures if seen.rank is not None
+        }
+        found = [*gone.values(), *(stack for stack in self._stacks if stack.rank not in gone)]
+        if not found:
+            return None
+        self._dumps += 1
+        output_dir = self._post.output_dir(self._ledger.status.first_job_id)
+        path = folder.stacks_log(output_dir, self._ledger.attempt, self._dumps)
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(
+                files.write_bytes, path, stacks.full_report(found).encode(errors="replace")
+            )
+        odd = stacks.odd_one_out(found)
+        if not is_doomed:
+            warning = (
+                f"No step for {self._watchdog.silence_s:.0f} s: {odd.headline}. All stacks are in {path}"
+            )
+            log.warning("%s", warning)
+            await asyncio.to_thread(self._ledger.note, warning=warning)
+        steps = self._tally.steps
+        alarm = "".join(f"{seen.headline}\n" for seen in self._tally.failures[:1])
+        details = f"{odd.traceback}{alarm}All stacks are in {path}"
+        return replace(odd, step=steps and steps.last, traceback=details)
+
+    async def _ask_all(self, order: Dump | Clear, timeout_s: float) -> set[Member]:
+        """Returns those that are still there, yet have not answered."""
+        self._awaited = set(self._lobby.members) - self._gone
+        self._answer = Dumped if isinstance(order, Dump) else Cleared
+        self._lobby.broadcast(order)
+        deadline = time.monotonic() + timeout_s
+        while self._awaited and await self._hear_one(deadline - time.monotonic()):
+            pass
+        return self._awaited
+
+    async def _hear_one(self, timeout_s: float) -> bool:
+        event = await self._lobby.next_event(timeout_s)
+        if event is not None:
+            self._hear(*event)
+        return event is not None
+
+    def _hear(self, member: Member, message: ToLeader | None) -> None:
+        tally, host = self._tally, member.hello.host
+        signals_before = set(tally.signals)
+        if message is None or isinstance(message, self._answer):
+            self._awaited.discard(member)
+        match message:
+            case None:
+                self._gone.add(member)
+                tally.lose(host, why_lost(member.channel))
+            case Beat():
+                self._beats[member] = message
+                tally.steps = message.steps or tally.steps
+            case Stack():
+                self._stacks.append(message)
+            case Cleared(is_clean=False):
+                tally.lose(host, "has processes that SIGKILL does not end")
+            case Notice(number):
+                if number == signal.SIGINT and number in signals_before:
+                    self._end_within(0)
+                tally.signalled(number, host)
+            case FromRank(rank, report, step):
+                tally.hear(rank, host, report, step)
+        if tally.signals.keys() != signals_before:
+            # Have the ranks save at once, and meanwhile ask how long they have.
+            if not signals_before:
+                self._lobby.broadcast(Stop())
+            self._inquiry = asyncio.create_task(self._plan_stop())
+
+    async def _plan_stop(self) -> None:
+        view = await asyncio.to_thread(self._post.job.view)
+        signals = self._tally.signals.keys()
+        is_warning = view.phase in ("running", "unknown") and (view.cause or signals == {signal.SIGUSR2})
+        if not is_warning and not self._tally.is_listening:
+            seconds = 0.0  # it can neither save nor finish
+        elif view.deadline is not None:
+            seconds = view.deadline - time.time() - _BEFORE_DEADLINE_S
+        else:
+            seconds = self._post.batch.policy.signal_delay_s - _BEFORE_DEADLINE_S
+        self._end_within(seconds)
+        if seconds > 0:
+            names = " and ".join(signal.Signals(number).name for number in signals)
+            again = "; Ctrl-C again ends it now" if signal.SIGINT in signals else ""
+            log.info("%s: the run has %.0f s to stop at a step boundary%s", names, seconds, again)
+
+    def _end_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)

@@ -1,0 +1,90 @@
+"""A few numbers in memory that a rank shares with its supervisor.
+
+A step boundary costs no system call this way, and the supervisor can read them when the rank is stuck,
+stopped or dead.
+"""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+
+from dist_runtime.record.status import Steps
+
+DUMP_MAIN_THREAD, DUMP_ALL_THREADS = signal.SIGRTMIN + 7, signal.SIGRTMIN + 8
+SIZE = mmap.PAGESIZE
+
+_PID, _BEATS, _BUSY, _FIRST_STEP, _STEP, _FIRST_NS, _LAST_NS, _SAVING_NS = range(8)
+_UNKNOWN = -1
+
+
+class Pulse:
+    def __init__(self, fd: int = -1) -> None:
+        self._cells = memoryview(mmap.mmap(fd, SIZE)).cast("q")
+        self._counting = threading.Lock()
+
+    def beat(self, step: int | None) -> None:
+        cells = self._cells
+        cells[_STEP] = _UNKNOWN if step is None else step
+        cells[_LAST_NS] = time.time_ns()
+        if not cells[_BEATS]:
+            cells[_FIRST_STEP], cells[_FIRST_NS] = cells[_STEP], cells[_LAST_NS]
+        cells[_BEATS] += 1
+
+    def resume_at(self, step: int) -> None:
+        self._cells[_STEP] = step
+
+    def count_saving(self, seconds: float) -> None:
+        self._cells[_SAVING_NS] += int(seconds * 1e9)
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around slow work of ours, which is no hang. Not around waiting for a rank, which may be one."""
+        with self._counting:
+            self._cells[_BUSY] += 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self._cells[_BUSY] -= 1
+
+    def answer_dumps(self, fd: int) -> None:
+        """Have stacks written to `fd`: on a fatal signal, and when the supervisor asks."""
+        faulthandler.enable(fd)
+        faulthandler.register(DUMP_MAIN_THREAD, fd, all_threads=False)
+        faulthandler.register(DUMP_ALL_THREADS, fd, all_threads=True)
+        self._cells[_PID] = os.getpid()
+
+    @property
+    def pid(self) -> int | None:
+        """Known from the moment that asking for a dump is safe."""
+        return self._cells[_PID] or None
+
+    @property
+    def beats(self) -> int:
+        return self._cells[_BEATS]
+
+    @property
+    def is_busy(self) -> bool:
+        return self._cells[_BUSY] > 0
+
+    @property
+    def step(self) -> int | None:
+        return self._number(_STEP) if self.beats or self._cells[_STEP] else None
+
+    @property
+    def steps(self) -> Steps | None:
+        first_at, last_at, saving_s = (self._cells[cell] / 1e9 for cell in (_FIRST_NS, _LAST_NS, _SAVING_NS))
+        return (
+            Steps(self._number(_FIRST_STEP), self.step, first_at, last_at, saving_s) if self.beats else None
+        )
+
+    def _number(self, cell: int) -> int | None:
+        return None if self._cells[cell] == _UNKNOWN else self._cells[cell]
+
+
+own = Pulse()  # read by nobody, unless a supervisor hands this process another

@@ -1,0 +1,140 @@
+import signal
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from dist_runtime.node.tally import Tally
+from dist_runtime.node.verdict import bad_nodes, what_ended, what_follows
+from dist_runtime.rank.failures import describe_failure
+from dist_runtime.rank.messages import Failed, Finished, Stopped
+from dist_runtime.record.status import Attempt, Failure, Steps
+from dist_runtime.scheduler.interface import JobView
+from dist_runtime.scheduler.slurm_job import parse_view
+
+
+def attempt(ended_by, saved=None, first=1, **more):
+    steps = Steps(first, first, 0, 0, 0) if first else None
+    return Attempt("1", ["a", "b"], 0, ended_by=ended_by, saved_step=saved, steps=steps, **more)
+
+
+def crash(kind="kill", step=None, host="a", what="died", can_resume=True, **more):
+    return attempt("crash", failure=Failure(host, what, kind, 0, step), can_resume=can_resume, **more)
+
+
+def follows(*attempts, max_num_timeout=None, max_restarts=None):
+    policy = SimpleNamespace(max_num_timeout=max_num_timeout, max_restarts=max_restarts)
+    return what_follows(list(attempts), policy)
+
+
+def goes_on(*attempts, **policy):
+    return follows(*attempts, **policy).state == "pending"
+
+
+def test_a_timeout_is_requeued_while_the_saved_step_grows():
+    growing = [attempt("timeout", saved=step) for step in range(1, 100)]
+    assert goes_on(*growing)
+    assert "without saving a new step" in follows(*growing, growing[-1]).reason
+    assert not goes_on(attempt("timeout"))
+    assert goes_on(crash(saved=5), attempt("timeout", first=6))
+
+
+def test_an_app_that_does_not_tell_its_step_is_requeued_ten_times():
+    blind = attempt("timeout", first=None, saved_blind=True)
+    assert goes_on(*[blind] * 10)
+    assert "Call should_stop(step)" in follows(*[blind] * 11).reason
+
+
+def test_a_number_is_a_fixed_budget_of_timeouts():
+    assert goes_on(attempt("timeout"), attempt("timeout"), max_num_timeout=2)
+    assert "max_num_timeout=0 is used up" in follows(attempt("timeout", saved=9), max_num_timeout=0).reason
+
+
+def test_preemption_uses_up_nothing():
+    preempted = [attempt("preemption")] * 50
+    assert goes_on(*preempted, attempt("timeout"), max_num_timeout=1)
+    assert goes_on(*preempted, crash(), max_restarts=1)
+
+
+@pytest.mark.parametrize(
+    "mishap", [crash(first=None), crash("cuda"), crash("rendezvous"), attempt("node_failure")]
+)
+def test_restarts_without_progress_are_bounded(mishap):
+    assert goes_on(*[mishap] * 3)
+    assert "max_restarts=3 is used up" in follows(*[mishap] * 4).reason
+    assert not goes_on(mishap, mishap, attempt("preemption"), mishap, mishap)
+    assert goes_on(*[mishap] * 3, replace(mishap, saved_step=1), mishap, mishap)
+    assert not goes_on(mishap, max_restarts=0)
+
+
+def test_resuming_further_on_proves_a_save_that_we_were_not_told_of():
+    assert goes_on(*[crash(first=10 * number + 1) for number in range(20)])
+
+
+def test_an_exception_is_retried_only_where_that_can_help():
+    assert goes_on(crash("exception", step=5))
+    assert not goes_on(crash("exception", first=None))
+    assert not goes_on(crash("exception", first=None), max_restarts=5)
+    assert not goes_on(crash("exception", step=5, can_resume=False))
+    assert goes_on(crash("exception", first=None, can_resume=False), max_restarts=1)
+    assert not goes_on(crash("setup", step=5), max_restarts=5)
+
+
+@pytest.mark.parametrize("kind", ["exception", "fault", "hang"])
+def test_the_same_failure_twice_at_one_step_is_a_bug(kind):
+    assert "twice in the same way" in follows(crash(kind, 5), crash(kind, 5)).reason
+    assert goes_on(crash(kind, 5), crash(kind, 6))
+    assert goes_on(crash(kind, 5), crash(kind, 5, what="another"))
+
+
+def test_a_message_that_changes_does_not_disguise_a_bug():
+    def raised(text, step):
+        failure = replace(describe_failure(ValueError(text), 0), step=step)
+        return attempt("crash", failure=failure, can_resume=True)
+
+    assert not goes_on(raised("at 0x1", 5), raised("at 0x2", 5))
+    assert goes_on(raised("at 0x1", None), raised("at 0x2", None))
+
+
+def test_bad_nodes():
+    assert bad_nodes([crash(), crash(), crash(host="b"), *[crash("exception")] * 5]) == []
+    assert bad_nodes(
+        [attempt("node_failure", lost_hosts=["c"]), crash("gpus", host="b"), *[crash()] * 3]
+    ) == list("abc")
+
+
+@pytest.mark.parametrize(
+    ("line", "view"),
+    [
+        ("RUNNING|None|0|N/A|500|", JobView("running", None, 500)),
+        ("RUNNING|None|0|480|500|", JobView("running", "preemption", 500)),
+        ("COMPLETING|None|1|480|N/A|", JobView("requeued", "preemption")),
+        ("COMPLETING|BeginTime|1|N/A|N/A|", JobView("requeued")),
+        ("COMPLETING|TimeLimit|0|N/A|500|", JobView("ending", "timeout")),
+        ("COMPLETING|None|0|500|500|", JobView("ending", "preemption")),
+        ("COMPLETING|None|0|480|490|", JobView("ending", "cancelled")),
+        ("COMPLETING|None|0|N/A|490|", JobView("ending", "cancelled")),
+        ("COMPLETING|NodeDown|0|N/A|490|", JobView("ending", "node_failure")),
+    ],
+)
+def test_what_squeue_says(line, view):
+    assert parse_view(line, restarts_at_start=0) == view
+
+
+@pytest.mark.parametrize(
+    ("number", "report", "view", "ended_by"),
+    [
+        (signal.SIGUSR2, Stopped(), JobView("running"), "timeout"),
+        (signal.SIGUSR2, Stopped(), JobView("running", "preemption"), "preemption"),
+        (signal.SIGUSR2, Finished(), JobView("running"), "completed"),
+        (signal.SIGUSR2, Failed(Failure("a", "raised", "exception")), JobView("running"), "crash"),
+        (signal.SIGTERM, Stopped(), JobView("ending", "cancelled"), "cancelled"),
+        (signal.SIGTERM, Stopped(), JobView("unknown"), "preemption"),
+        (signal.SIGTERM, Failed(Failure("a", "died", "kill")), JobView("requeued"), "preemption"),
+    ],
+)
+def test_slurm_and_not_the_signal_tells_the_cause(number, report, view, ended_by):
+    tally = Tally(world_size=1)
+    tally.signalled(number, "a")
+    tally.hear(0, "a", report)
+    assert what_ended(tally, view, is_attended=False)[0] == ended_by
