@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from dist_runtime.errors import StartupError
 from dist_runtime.node import meeting
@@ -56,6 +57,7 @@ def _take_over(post: Post, host: str, what: str, *, is_last: bool = False) -> in
 
 
 async def _supervise(post: Post, ledger: Ledger) -> int:
+    asyncio.get_running_loop().set_exception_handler(_unless_a_peer_left)
     supervisor = _Supervisor(post)
     serving = asyncio.create_task(supervisor.serve())
     try:
@@ -63,6 +65,12 @@ async def _supervise(post: Post, ledger: Ledger) -> int:
     finally:
         serving.cancel()
         supervisor.close()
+
+
+def _unless_a_peer_left(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """asyncio logs a reset connection again when it is collected, long after we have dealt with it."""
+    if not isinstance(context.get("exception"), ConnectionError):
+        loop.default_exception_handler(context)
 
 
 class _Supervisor:

@@ -56,8 +56,9 @@ class Link:
 
     def _read_line(self) -> bytes:
         # Not a buffered file: a daemon thread that holds its lock aborts the interpreter's exit.
-        while b"\n" not in self._unread and (data := self._socket.recv(65536)):
-            self._unread += data
+        with contextlib.suppress(ConnectionError):
+            while b"\n" not in self._unread and (data := self._socket.recv(65536)):
+                self._unread += data
         line, _, self._unread = self._unread.partition(b"\n")
         return line
 

@@ -72,7 +72,7 @@ def test_a_lost_node_is_left_behind_without_waiting_for_slurm(own_cluster, harm,
     victim = project.await_reports(4, step=6)[2 * node]
     harm(lab, victim["host"], victim["pid"])
     job_id = project.status().job_id
-    wait_for(lambda: victim["host"][-2:] in lab.job(job_id, "ExcNodes"), "the requeue")
+    wait_for(lambda: victim["host"] in lab.excluded(job_id), "the requeue")
     if harm is cut_link:  # SLURM holds the job until that node has answered, or its own timeout has passed
         lab.run("scontrol", "update", f"NodeName={victim['host']}", "State=DOWN", "Reason=test")
     sweep.succeeds()

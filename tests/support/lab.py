@@ -1,6 +1,7 @@
 """The SLURM lab (tests/lab/README.md), as the tests drive it."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from dist_runtime.system.hostlist import expand_hosts
 from support import ROOT, wait_for
 
 SCRIPT = str(ROOT / "tests" / "lab" / "slurm-lab")
@@ -61,6 +63,10 @@ class Lab:
 
     def job(self, job_id, field):
         return self.run("squeue", "-h", "-t", "all", "-j", job_id, "-O", f"{field}:|").rstrip("|")
+
+    def excluded(self, job_id):
+        hosts = re.search(r"ExcNodeList=(\S+)", self.run("scontrol", "show", "job", job_id))[1]
+        return [] if hosts == "(null)" else expand_hosts(hosts)
 
     def final_state(self, job_id):
         def state_if_over():

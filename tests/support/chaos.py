@@ -1,0 +1,148 @@
+"""Random faults, thrown at a sweep that runs on the lab."""
+
+import contextlib
+import signal
+import subprocess
+import threading
+import time
+from collections import Counter, defaultdict
+
+import psutil
+
+EPOCHS = 40
+
+APP = f"""
+    from support import training
+    rt = dist_runtime.init(timeout_s=90)
+
+    def on_step(step, _indices):
+        time.sleep(0.1)
+        for order in HERE.glob(f"order-{{cfg.x}}-{{rt.rank}}-*") if step > 1 else []:
+            order.unlink()
+            if order.name.endswith("sleep"):
+                time.sleep(1000)
+            raise OSError("a one-off")
+
+    return training.train(on_step, loading={{"num_workers": 1}}, epochs={EPOCHS}, every_steps=3)
+"""
+MOMENTS = ("start-up", "training", "save", "restart")
+# Twice at one step, these are a bug by definition, and the run is right to fail.
+LIKE_A_BUG = {"segfault": "fault", "exception": "exception", "sleep": "hang", "stop rank": "hang"}
+SIGNALS = {
+    "kill rank": (2, signal.SIGKILL),
+    "terminate rank": (2, signal.SIGTERM),
+    "segfault": (2, signal.SIGSEGV),
+    "stop rank": (2, signal.SIGSTOP),
+    "kill loader worker": (3, signal.SIGKILL),
+    "kill template": (1, signal.SIGKILL),
+    "kill supervisor": (0, signal.SIGKILL),
+    "freeze supervisor": (0, signal.SIGSTOP),
+}
+KINDS = (*SIGNALS, "exception", "sleep", "cut link", "kill node", "preempt", "requeue", "time limit")
+
+
+class Chaos:
+    def __init__(self, lab, chance):
+        self.lab, self.chance = lab, chance
+        self.kinds, self.moments = Counter(), Counter()
+        self._repairs = []
+
+    def torment(self, project, sweep, runs, most):
+        """Throw faults until the sweep ends, or until there have been `most` in all."""
+        thrown, deck, index = defaultdict(list), [], 0
+        while sweep.process.poll() is None and self.kinds.total() < most:
+            deck = deck or self.chance.sample(KINDS, len(KINDS))
+            moment = self.chance.choice(MOMENTS)
+            index = index if moment == "restart" else self.chance.randrange(runs)
+            status = self._await(moment, project, index)
+            if status is None:
+                continue
+            recent = [
+                *thrown[index][-3:],
+                *(seen.failure.kind for seen in status.attempts[-3:] if seen.failure),
+            ]
+            if (family := LIKE_A_BUG.get(deck[-1], deck[-1])) in recent and deck[-1] in LIKE_A_BUG:
+                deck.pop()
+            elif self._throw(deck[-1], project, index, status):
+                print(
+                    f"{time.strftime('%X')} run {index}, attempt {len(status.attempts) - 1}: {deck[-1]} in {moment}"
+                )
+                thrown[index].append(family)
+                self.kinds[deck.pop()] += 1
+                self.moments[moment] += 1
+
+    def finish_repairs(self):
+        while self._repairs:
+            self._repairs.pop().join()
+
+    def _await(self, moment, project, index):
+        """The run's status once it is at such a moment. None if it does not get there soon."""
+        deadline = time.monotonic() + (30 if moment in ("training", "save") else 10)
+        while time.monotonic() < deadline:
+            status = project.status(index)
+            if status is not None and not status.is_live:
+                time.sleep(0.5)
+                return None
+            if status is not None and status.state == "running" and _is_at(moment, project, index, status):
+                time.sleep(
+                    self.chance.random() * {"start-up": 3, "training": 4, "save": 0, "restart": 0.5}[moment]
+                )
+                return status
+            time.sleep(0.01)
+        return None
+
+    def _throw(self, kind, project, index, status):
+        """False if there was nothing to hit."""
+        node = self.chance.choice(status.attempts[-1].hosts)
+        if kind in SIGNALS:
+            return self._signal(project, index, *SIGNALS[kind])
+        if kind in ("exception", "sleep"):
+            return bool(project.write(f"order-{index}-{self.chance.randrange(4)}-{kind}", ""))
+        if kind in ("cut link", "kill node") and any(repair.is_alive() for repair in self._repairs):
+            time.sleep(1)
+            return False
+        try:
+            match kind:
+                case "cut link":
+                    self.lab.run("ip", "link", "set", node, "down")
+                    self._repair_later(self.lab.run, "ip", "link", "set", node, "up")
+                case "kill node":
+                    self.lab.kill_node(node)
+                    self._repair_later(self.lab.start_node, node)
+                case "preempt":
+                    self.lab.preempt(node)
+                case "requeue":
+                    self.lab.run("scontrol", "requeue", "Incomplete", status.job_id)
+                case "time limit":
+                    self.lab.run("timeout", "10", "scancel", "--signal=USR2", status.job_id)
+        except (AssertionError, subprocess.CalledProcessError):  # the job was between two lives
+            return False
+        return True
+
+    def _signal(self, project, index, generation, number):
+        with contextlib.suppress(psutil.Error):
+            found = [each for each in project.processes() if _is_supervisor(each, index)]
+            for _ in range(generation):
+                found = [child for each in found for child in each.children() if "python" in child.name()]
+            if found:
+                self.chance.choice(found).send_signal(number)
+                return True
+        return False
+
+    def _repair_later(self, action, *arguments):
+        self._repairs.append(threading.Timer(self.chance.choice([3, 20, 50]), action, arguments))
+        self._repairs[-1].start()
+
+
+def _is_at(moment, project, index, status):
+    last = status.attempts[-1]
+    if moment == "save":
+        return last.steps is not None and any(project.path.glob(f"sweep/{index}/checkpoints/.draft-*"))
+    if moment == "training":
+        return last.steps is not None
+    return last.steps is None and (len(status.attempts) > 1 or moment == "start-up")
+
+
+def _is_supervisor(process, index):
+    is_ours = "python" in process.name() and "node.supervisor" in " ".join(process.cmdline())
+    return is_ours and process.environ().get("SLURM_ARRAY_TASK_ID", "0") == str(index)
