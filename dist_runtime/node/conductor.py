@@ -63,7 +63,10 @@ class Conductor:
         port = network.reserve_port(ports and range(ports[0], ports[1] + 1))
         # The address at which the last node reached us works for all; a lone node gets loopback.
         address = lobby.members[-1].channel.own_address
-        lobby.broadcast(Start(self._ledger.attempt, self._ledger.status.first_job_id, address, port.number))
+        ledger = self._ledger
+        lobby.broadcast(
+            Start(ledger.run.index, ledger.attempt, ledger.status.first_job_id, address, port.number)
+        )
         await self._watch()
         for member in await self._ask_all(Clear(), _CLEAR_S):
             self._tally.lose(member.hello.host, "did not end its ranks")
@@ -97,19 +100,26 @@ class Conductor:
         tally, now = self._tally, time.monotonic()
         # A longer gap means that we were suspended ourselves, and the ranks with us.
         elapsed_s, self._ticked = min(now - self._ticked, 2 * BEAT_S), now
-        noted = self._ledger.status.attempts[-1]
-        is_due = now - self._noted > _NOTE_EVERY_S or noted.steps is None
-        if (noted.steps, noted.saved_step) != (tally.steps, tally.saved_step) and is_due:
+        if now - self._noted > _NOTE_EVERY_S or (tally.steps and not self._ledger.status.attempts[-1].steps):
             self._noted = now
-            await asyncio.to_thread(
-                self._ledger.note, steps=tally.steps, saved_step=tally.saved_step, can_resume=tally.can_resume
-            )
+            await self._consult_record()
         alarm = None if tally.failures else self._watchdog.tick(elapsed_s, self._beats.values())
         if alarm is None or tally.is_complete:
             return
         hang = await self._find_hang(is_doomed=alarm == "hang")
         if alarm == "hang" and not tally.failures:
             tally.hang = hang
+
+    async def _consult_record(self) -> None:
+        tally, ledger = self._tally, self._ledger
+        noted = ledger.status.attempts[-1]
+        if (noted.steps, noted.saved_step) != (tally.steps, tally.saved_step):
+            progress = {"steps": tally.steps, "saved_step": tally.saved_step, "can_resume": tally.can_resume}
+            await asyncio.to_thread(ledger.note, **progress)
+        if not tally.is_withdrawn and await asyncio.to_thread(ledger.is_withdrawn):
+            tally.is_withdrawn = True
+            self._lobby.broadcast(Stop())
+            self._end_within(self._post.batch.policy.signal_delay_s if tally.is_listening else 0)
 
     async def _find_hang(self, is_doomed: bool) -> Failure | None:
         self._stacks = []
@@ -121,8 +131,7 @@ class Conductor:
         if not found:
             return None
         self._dumps += 1
-        output_dir = self._post.output_dir(self._ledger.status.first_job_id)
-        path = folder.stacks_log(output_dir, self._ledger.attempt, self._dumps)
+        path = folder.stacks_log(self._ledger.output_dir, self._ledger.attempt, self._dumps)
         with contextlib.suppress(OSError):
             await asyncio.to_thread(
                 files.write_bytes, path, stacks.full_report(found).encode(errors="replace")
@@ -179,8 +188,7 @@ class Conductor:
                 tally.hear(rank, host, report, step)
         if tally.signals.keys() != signals_before:
             # Have the ranks save at once, and meanwhile ask how long they have.
-            if not signals_before:
-                self._lobby.broadcast(Stop())
+            self._lobby.broadcast(Stop())
             self._inquiry = asyncio.create_task(self._plan_stop())
 
     async def _plan_stop(self) -> None:

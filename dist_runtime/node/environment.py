@@ -33,14 +33,17 @@ def template_environment(post: Post, inherited: Mapping[str, str]) -> dict[str, 
     env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
     if interface := post.batch.policy.network_interface:
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return {**env, **inherited, **post.run.startup_env, COMMAND_VARIABLE: post.sweep.fingerprint}
+    return {**env, **inherited, **post.runs[0].startup_env, COMMAND_VARIABLE: post.sweep.fingerprint}
 
 
 def assignments(
     post: Post, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
 ) -> list[Assignment]:
     task, layout = post.job.task, post.batch.layout
-    recordings = folder.flight_recorder_prefix(post.output_dir(start.first_job_id), start.attempt)
+    run = next(run for run in post.runs if run.index == start.run)
+    recordings = folder.flight_recorder_prefix(
+        folder.output_dir(post.sweep, run, start.first_job_id), start.attempt
+    )
     defaults = {
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
         "TORCH_FR_DUMP_TEMP_FILE": inherited.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", str(recordings)),
@@ -52,7 +55,7 @@ def assignments(
         "MASTER_PORT": str(start.master_port),
         "ROLE_NAME": "default",
         "ROLE_WORLD_SIZE": str(layout.world_size),
-        "TORCHELASTIC_RUN_ID": post.sweep.run_id(post.run),
+        "TORCHELASTIC_RUN_ID": post.sweep.run_id(run),
         "TORCHELASTIC_RESTART_COUNT": str(start.attempt),
         "TORCHELASTIC_MAX_RESTARTS": "0",
         # Rank 0 serves the store, so an app that picks its own port or spawns its own workers is served too.
@@ -63,13 +66,15 @@ def assignments(
         Assignment(
             record_dir=str(post.sweep_record.sweep_dir),
             sweep=post.sweep,
-            run=post.run,
+            code=post.batch.code,
+            run=run,
             layout=layout,
             first_job_id=start.first_job_id,
             attempt=start.attempt,
             rank=place.rank,
             notice_s=post.batch.policy.signal_delay_s,
             scratch_dir=scratch_dir,
+            has_own_log=place.rank != 0 or (post.batch.runs_per_job > 1 and not post.job.is_attended),
             env={**shared, **place.as_environment(), "ROLE_RANK": str(place.rank)},
         )
         for place in placements(layout, task.node_rank, task.local_id)

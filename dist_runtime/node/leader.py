@@ -10,18 +10,20 @@ from dist_runtime.node.meeting import Lobby
 from dist_runtime.node.messages import Leave
 from dist_runtime.node.post import Post
 from dist_runtime.node.tally import Tally
+from dist_runtime.node.tenure import Tenure
 from dist_runtime.record.status import Failure
 
 
-async def lead(post: Post, ledger: Ledger) -> int:
+async def lead(post: Post, tenure: Tenure) -> int:
     """Returns the job's exit status, once every supervisor has been told it."""
     lobby = Lobby(post)
-    post.record.sweep_up()
+    for ledger in tenure.ledgers:
+        ledger.record.sweep_up()
     status = None
     while status is None:
-        tally = await _attempt(post, lobby, ledger)
+        tally = await _attempt(post, lobby, tenure.ledgers[0])
         # In a thread, like all that may block: a leader that answers no heartbeat is taken for dead.
-        status = await asyncio.to_thread(ledger.close_attempt, tally)
+        status = await asyncio.to_thread(tenure.conclude, tally)
     lobby.broadcast(Leave(status))
     return status
 

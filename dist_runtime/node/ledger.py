@@ -1,12 +1,10 @@
-"""A run's status file, as its attempts open and close, and the requeue that follows a closing.
-
-Every method may block on the file system or on SLURM.
-"""
+"""One run's status file, as its attempts open and close. Every method may block on the file system."""
 
 import contextlib
 import logging
-import os
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,97 +13,77 @@ from dist_runtime.node.meeting import never_arrived
 from dist_runtime.node.post import Post
 from dist_runtime.node.tally import Tally
 from dist_runtime.record import folder
+from dist_runtime.record.plan import FORMAT, Run
 from dist_runtime.record.status import Attempt, RunStatus
-from dist_runtime.scheduler.commands import SlurmError
-from dist_runtime.scheduler.interface import Cancelled, JobView
+from dist_runtime.scheduler.interface import JobView
 
 log = logging.getLogger(__name__)
 
-_CUT_OFF_FOR_S = 900
-
-
-def exit_status(status: RunStatus) -> int:
-    return {"completed": 0, "failed": 1}.get(status.state, os.EX_TEMPFAIL)
-
 
 class Ledger:
-    def __init__(self, post: Post) -> None:
-        self._post, self._task = post, post.job.task
-        self._has_claim = False
-        job_id = self._task.job_id
-        self.status = post.record.read_status() or RunStatus("pending", job_id, job_id, attempts=[])
+    def __init__(self, post: Post, run: Run, may_write: Callable[[], bool]) -> None:
+        self._post, self._task, self._plan, self._may_write = post, post.job.task, post.batch.plan, may_write
+        self.run, self.record = run, post.sweep_record.run(run.index)
+        self.starts_late = False
+        found = self.record.read_status()
+        if found is None or (found.plan < self._plan and found.state != "completed"):
+            owner = self.record.claim(self._plan, self._task.job_id)
+            past = (found.first_job_id, found.attempts) if found else (owner, [])
+            found = RunStatus(FORMAT, "pending", self._plan, past[0], owner, past[1])
+        self.status = found
 
     @property
     def attempt(self) -> int:
         return len(self.status.attempts) - 1
 
     @property
+    def attempts(self) -> list[Attempt]:
+        """Those that count against the budgets, which `resume` renews."""
+        return [attempt for attempt in self.status.attempts if attempt.plan == self._plan]
+
+    @property
+    def output_dir(self) -> Path:
+        return folder.output_dir(self._post.sweep, self.run, self.status.first_job_id)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].ended_by is None
+
+    @property
     def is_ours(self) -> bool:
         """SLURM can start a job again after it has finished, or has handed its run to a successor."""
-        return not self.status.is_finished and self.status.job_id == self._task.job_id
+        status = self.status
+        return not status.is_finished and (status.plan, status.job_id) == (self._plan, self._task.job_id)
+
+    def is_withdrawn(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self.record.is_cancelled(self._plan)
+        return False
 
     def open_attempt(self) -> None:
         # An attempt that nobody closed went down with all of its nodes.
         earlier = [
             seen if seen.ended_by else replace(seen, ended_by="node_failure") for seen in self.status.attempts
         ]
-        attempt = Attempt(job_id=self._task.job_id, hosts=self._task.node_names, started=time.time())
-        self._write(state="running", reason="", attempts=[*earlier, attempt])
+        self.write(state="running", reason="", attempts=[*earlier, self._new_attempt()])
 
     def note(self, **changes: object) -> None:
         """Update the open attempt, for those who watch and for whoever may have to close it."""
         self._amend(**changes)
         with contextlib.suppress(OSError):  # a full disk is for the app's own save to report
-            self._write()
+            self.write()
 
-    def close_attempt(self, tally: Tally) -> int | None:
-        """Record the ending and act on it. Returns the exit status, or None to go on in this job."""
-        job = self._post.job
-        view = JobView("running") if tally.is_complete else self._view(may_be_cut_off=bool(tally.lost))
-        self._end(tally, view)
-        follows = verdict.what_follows(self.status.attempts, self._post.batch.policy)
-        bad = verdict.bad_nodes(self.status.attempts) if follows.state == "pending" else []
-        avoided = job.avoidable(bad, self._post.batch, self._post.script_file) if bad else []
-        stays = (
-            follows.state == "pending"
-            and self.status.attempts[-1].ended_by in ("crash", "hang")
-            and not (tally.lost or tally.has_notice or set(avoided) & set(self._task.node_names))
-        )
-        if not (stays or self._claim()):
-            return os.EX_TEMPFAIL
-        # On disk before the requeue, which ends this process.
-        self._write(state="running" if stays else follows.state, reason=follows.reason)
-        self._tell(follows, "restarting it in place" if stays else "it will go on", avoided)
-        if stays:
-            return None
-        return self._carry_on(avoided) if follows.state == "pending" else exit_status(self.status)
+    def recall(self, tally: Tally) -> None:
+        """Tell a tally what a leader that is gone had noted. If it had no attempt open, begin one."""
+        if not self.is_open:
+            self.status = replace(self.status, attempts=[*self.status.attempts, self._new_attempt()])
+        last = self.status.attempts[-1]
+        tally.steps, tally.saved_step, tally.can_resume = last.steps, last.saved_step, last.can_resume
+        tally.lost = [never_arrived(host) for host in last.lost_hosts] or tally.lost
 
-    def take_over(self, tally: Tally, *, is_last: bool) -> int:
-        """Close for a leader that is gone. Of several who try, one gets to; the last process always does."""
-        self._has_claim = is_last
-        if not (self.is_ours and self.status.is_live and (is_last or not self._is_taken())):
-            return exit_status(self.status)
-        last = self.status.attempts[-1] if self.status.attempts else None
-        if last is not None and last.ended_by is None:
-            tally.steps, tally.saved_step, tally.can_resume = last.steps, last.saved_step, last.can_resume
-            tally.lost = [never_arrived(host) for host in last.lost_hosts] or tally.lost
-        elif self._post.job.view().phase in ("requeued", "ending"):
-            return os.EX_TEMPFAIL
-        else:
-            attempt = Attempt(job_id=self._task.job_id, hosts=self._task.node_names, started=time.time())
-            self.status = replace(self.status, attempts=[*self.status.attempts, attempt])
-        return self.close_attempt(tally) or os.EX_TEMPFAIL
-
-    def _view(self, may_be_cut_off: bool) -> JobView:
-        """Each side of a cut link blames the other. The one that SLURM answers is right, and can requeue."""
-        deadline = time.monotonic() + _CUT_OFF_FOR_S
-        while (view := self._post.job.view()).phase == "unknown" and may_be_cut_off:
-            if self._is_taken() or time.monotonic() > deadline:
-                break
-            time.sleep(5)
-        return view
-
-    def _end(self, tally: Tally, view: JobView) -> None:
+    def end_attempt(self, tally: Tally, view: JobView) -> verdict.Verdict:
+        """It goes on record with the next `write`."""
+        tally.is_withdrawn = tally.is_withdrawn or self.is_withdrawn()
         ended_by, failure = verdict.what_ended(tally, view, is_attended=self._post.job.is_attended)
         # As SLURM ends a job, it kills supervisors on nodes that are sound.
         lost = [loss.host for loss in tally.lost if ended_by in ("node_failure", "crash")]
@@ -120,54 +98,38 @@ class Ledger:
             saved_blind=tally.saved_blind,
             can_resume=tally.can_resume,
         )
+        follows = verdict.what_follows(self.attempts, self._post.batch.policy)
+        result = tally.result if tally.is_complete else None
+        self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
+        return follows
 
-    def _carry_on(self, avoided: list[str]) -> int | None:
-        try:
-            job_id = self._post.job.carry_on(self._post.batch, self._post.script_file, avoided)
-        except Cancelled:
-            self._write(state="cancelled", reason="it was cancelled")
-        except SlurmError as error:
-            # Still pending, for SLURM may yet start the job again by itself.
-            log.error("The run could not be requeued: %s", error)
-            self._write(reason=f"{self.status.reason} and could not be requeued: {error}")
-        else:
-            if job_id is None:
-                return None
-            if job_id != self.status.job_id:
-                self._write(job_id=job_id)
-        return os.EX_TEMPFAIL
-
-    def _tell(self, follows: verdict.Verdict, outlook: str, avoided: list[str]) -> None:
-        attempt, goes_on = self.status.attempts[-1], follows.state == "pending"
+    def tell(self, outlook: str) -> None:
+        attempt, status = self.status.attempts[-1], self.status
         # An attended run's last failure is for the launcher to show.
-        if attempt.account and (goes_on or not self._post.job.is_attended):
+        if attempt.account and (status.is_live or not self._post.job.is_attended):
             log.error("%s", attempt.account)
         if attempt.failure is not None:
-            path = folder.failure_log(self._post.output_dir(self.status.first_job_id))
+            path = folder.failure_log(self.output_dir)
             with contextlib.suppress(
                 OSError
             ):  # an output folder that cannot be written may be the very failure
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a", errors="backslashreplace") as file:
                     file.write(f"Attempt {self.attempt}: {attempt.account}\n\n")
-        if follows.reason:
-            outlook += f", keeping off {', '.join(avoided)}" * bool(avoided)
+        if status.reason:
             log.info(
-                "Run %d: %s; %s", self._post.run.index, follows.reason, outlook if goes_on else "it ends here"
+                "Run %d: %s; %s", self.run.index, status.reason, outlook if status.is_live else "it ends here"
             )
 
-    def _claim(self) -> bool:
-        self._has_claim = self._has_claim or self._post.record.claim_closing(self._task.life)
-        return self._has_claim
+    def write(self, **changes: object) -> None:
+        self.status = replace(self.status, **changes)
+        if self._may_write():
+            self.record.write_status(self.status)
 
-    def _is_taken(self) -> bool:
-        return not self._has_claim and self._post.record.is_closed(self._task.life)
+    def _new_attempt(self) -> Attempt:
+        task = self._task
+        return Attempt(self._plan, task.job_id, task.node_names, time.time(), started_late=self.starts_late)
 
     def _amend(self, **changes: object) -> None:
         attempts = self.status.attempts
         self.status = replace(self.status, attempts=[*attempts[:-1], replace(attempts[-1], **changes)])
-
-    def _write(self, **changes: object) -> None:
-        self.status = replace(self.status, **changes)
-        if not self._is_taken():  # a leader that wakes from a freeze finds that the run has moved on
-            self._post.record.write_status(self.status)

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from dist_runtime.rank.messages import Report, Stop
+from dist_runtime.record.plan import Code
 from dist_runtime.record.status import Steps
 
 BEAT_S = 1
@@ -18,6 +19,7 @@ class Mould(Struct, frozen=True):
     gpus: int
     preload: list[str] | None
     import_root: str | None
+    code: Code
     scratch_dir: str
 
 
@@ -70,6 +72,7 @@ class Alive(Struct, frozen=True, tag=True):
 
 
 class Start(Struct, frozen=True, tag=True):
+    run: int
     attempt: int
     first_job_id: str
     master_address: str

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dist_runtime.record.folder import RunRecord, SweepRecord, output_dir
+from dist_runtime.record.folder import RunRecord, SweepRecord
 from dist_runtime.record.plan import Batch, Run, Sweep
 from dist_runtime.scheduler.interface import Job
 
@@ -16,19 +16,17 @@ class Post:
     job: Job
 
     @property
-    def run(self) -> Run:
-        return self.batch.runs[self.job.task.position]
+    def runs(self) -> list[Run]:
+        return self.batch.runs_of(self.job.task.position)
 
     @property
     def record(self) -> RunRecord:
-        return self.sweep_record.run(self.run.index)
+        """What concerns the whole job is kept with its first run."""
+        return self.sweep_record.run(self.runs[0].index)
 
     @property
     def script_file(self) -> Path:
         return self.sweep_record.script_file(self.batch.number)
-
-    def output_dir(self, first_job_id: str) -> Path:
-        return output_dir(self.sweep, self.run, first_job_id)
 
     @property
     def hosts_leader(self) -> bool:

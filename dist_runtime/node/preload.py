@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dist_runtime.errors import StartupError
+from dist_runtime.rank import frozen
+from dist_runtime.record.plan import Code
 
 # Optimizers import torch._dynamo on first use, which takes half as long again as torch.
 _ALWAYS = ("torch", "torch._dynamo", "dist_runtime.rank.checkpoint.checkpointer", "dist_runtime.rank.config")
@@ -24,10 +26,11 @@ class Unsafe(Exception):
         self.module = module
 
 
-def preload(modules: list[str], import_root: str | None) -> None:
+def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     gc.disable()
     for name in _ALWAYS:
         importlib.import_module(name)
+    frozen.import_from(code)
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])
     for name in modules:

@@ -108,6 +108,7 @@ class Ranks:
             gpus=layout.ranks_per_task * layout.gpus_per_rank if layout.device == "cuda" else 0,
             preload=self._post.batch.policy.preload,
             import_root=sweep.app.import_root if isinstance(sweep.app, Replay) else None,
+            code=self._post.batch.code,
             scratch_dir=self._scratch_dir,
         )
         entry = processes.entry_arguments("dist_runtime.node.template")

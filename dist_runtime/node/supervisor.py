@@ -12,11 +12,11 @@ from dist_runtime.errors import StartupError
 from dist_runtime.node import meeting
 from dist_runtime.node.channel import Channel
 from dist_runtime.node.leader import lead
-from dist_runtime.node.ledger import Ledger, exit_status
 from dist_runtime.node.messages import BEAT_S, Clear, Cleared, Dump, Dumped, FromLeader, Leave, Notice, Start
 from dist_runtime.node.post import Post
 from dist_runtime.node.ranks import Ranks
 from dist_runtime.node.tally import Tally
+from dist_runtime.node.tenure import Tenure
 from dist_runtime.rank.messages import Stop
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.scheduler.local import LocalJob
@@ -33,35 +33,33 @@ def main() -> None:
     if sys.argv[3:] == [AFTERMATH]:
         # Of several nodes, there is no telling which one was to blame.
         sys.exit(_take_over(post, "+".join(post.job.task.node_names[:3]), "was killed", is_last=True))
-    ledger = Ledger(post)
-    if not ledger.is_ours:
-        log.info(
-            "Run %d is %s in job %s; nothing to do", post.run.index, ledger.status.state, ledger.status.job_id
-        )
-        sys.exit(exit_status(ledger.status))
+    tenure = Tenure(post)
+    if not tenure.ledgers:
+        log.info("Nothing is left for job %s to do", post.job.task.job_id)
+        sys.exit(tenure.exit_status)
     processes.adopt_orphans()
-    sys.exit(asyncio.run(_supervise(post, ledger)))
+    sys.exit(asyncio.run(_supervise(post, tenure)))
 
 
 def _take_post(record: SweepRecord, batch_number: int) -> Post:
     sweep, batch = record.read_sweep(), record.read_batch(batch_number)
     if os.environ["SUBMITIT_EXECUTOR"] == "local":
         return Post(record, sweep, batch, LocalJob(os.environ))
-    return Post(record, sweep, batch, SlurmJob(os.environ, batch.layout.tasks_per_node))
+    return Post(record, sweep, batch, SlurmJob(os.environ, batch.layout.tasks_per_node, record.relay_dir))
 
 
 def _take_over(post: Post, host: str, what: str, *, is_last: bool = False) -> int:
     tally = Tally(post.batch.layout.world_size)
     tally.lose(host, what)
-    return Ledger(post).take_over(tally, is_last=is_last)
+    return Tenure(post).take_over(tally, is_last=is_last)
 
 
-async def _supervise(post: Post, ledger: Ledger) -> int:
+async def _supervise(post: Post, tenure: Tenure) -> int:
     asyncio.get_running_loop().set_exception_handler(_unless_a_peer_left)
     supervisor = _Supervisor(post)
     serving = asyncio.create_task(supervisor.serve())
     try:
-        return await (lead(post, ledger) if post.hosts_leader else serving)
+        return await (lead(post, tenure) if post.hosts_leader else serving)
     finally:
         serving.cancel()
         supervisor.close()

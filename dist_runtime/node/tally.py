@@ -24,6 +24,8 @@ class Tally:
     lost: list[Failure] = field(default_factory=list)
     hang: Failure | None = None
     late_deaths: list[str] = field(default_factory=list)
+    result: object = None
+    is_withdrawn: bool = False  # by `dist-sweep cancel`
     is_listening: bool = False
     can_resume: bool = False
     steps: Steps | None = None
@@ -32,8 +34,9 @@ class Tally:
 
     def hear(self, rank: int, host: str, report: Report, step: int | None = None) -> None:
         match report:
-            case Finished():
+            case Finished(result):
                 self.finished.add(rank)
+                self.result = result if rank == 0 else self.result
             case Stopped():
                 self.stopped.add(rank)
             case Failed(failure):

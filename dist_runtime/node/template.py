@@ -51,7 +51,7 @@ def _preload(mould: Mould) -> Failure | None:
         return None
     environment = dict(os.environ)
     try:
-        preload.preload(mould.preload, mould.import_root)
+        preload.preload(mould.preload, mould.import_root, mould.code)
     except StartupError as error:
         return Failure(socket.gethostname(), str(error), "setup")
     except preload.Unsafe as unsafe:

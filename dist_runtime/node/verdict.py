@@ -29,14 +29,20 @@ class Verdict:
     reason: str = ""
 
 
+def is_job_cancelled(tally: Tally, view: JobView, *, is_attended: bool) -> bool:
+    """By scancel, by Ctrl-C, or at a desk by a SIGTERM that did not go to just one rank."""
+    terminated = tally.signals.get(signal.SIGTERM)
+    is_killed = is_attended and terminated is not None and terminated.rank is None
+    return view.cause == "cancelled" or signal.SIGINT in tally.signals or is_killed
+
+
 def what_ended(tally: Tally, view: JobView, *, is_attended: bool) -> tuple[EndedBy, Failure | None]:
     failure = tally.cause
     is_own = failure is not None and failure.kind not in ("echo", "lost")
     terminated = tally.signals.get(signal.SIGTERM)
     if tally.is_complete:
         return "completed", None
-    # Ctrl-C, or a SIGTERM that did not go to just one rank.
-    if signal.SIGINT in tally.signals or (is_attended and terminated and terminated.rank is None):
+    if tally.is_withdrawn or is_job_cancelled(tally, view, is_attended=is_attended):
         return "cancelled", None
     if view.cause not in (None, "node_failure"):
         return view.cause, failure if is_own else None
@@ -82,8 +88,10 @@ def bad_nodes(attempts: list[Attempt]) -> list[str]:
 
 
 def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:
-    timeouts = [attempt for attempt in attempts if attempt.ended_by == "timeout"]
+    timeouts = [attempt for attempt in attempts if attempt.ended_by == "timeout" and not attempt.started_late]
     reached = "it reached its time limit"
+    if attempts[-1].started_late:
+        return Verdict("pending", reached)
     if budget is not None:
         if len(timeouts) > budget:
             return Verdict("failed", f"{reached}, and hydra.launcher.max_num_timeout={budget} is used up")

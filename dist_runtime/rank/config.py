@@ -11,13 +11,14 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from dist_runtime.rank import hydra_versions
+from dist_runtime.rank import frozen, hydra_versions
 from dist_runtime.rank.messages import Assignment
 from dist_runtime.record.plan import JOB_ID_MARK, Run, Sweep
 
 
 def make_loader(sweep: Sweep) -> ConfigLoader:
     Plugins.instance()  # the scan registers the launchers' configs
+    frozen.compose_from_copy()
     search_path = ConfigSearchPathImpl()
     for provider, path in sweep.search_path:
         search_path.append(provider, path)
@@ -27,7 +28,9 @@ def make_loader(sweep: Sweep) -> ConfigLoader:
 
 def compose(loader: ConfigLoader, assignment: Assignment) -> DictConfig:
     sweep, run = assignment.sweep, assignment.run
-    config = loader.load_configuration(sweep.config_name, list(run.overrides), RunMode.RUN)
+    config = loader.load_configuration(
+        sweep.config_name, [*sweep.hydra_overrides, *run.overrides], RunMode.RUN
+    )
     submitted = datetime.fromtimestamp(sweep.created)
     hydra_versions.replace_resolver("now", lambda pattern: submitted.strftime(pattern))
     for cached in run.cached:

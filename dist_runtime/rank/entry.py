@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.rank import app, job, pulse, signals
+from dist_runtime.rank import app, frozen, job, pulse, signals
 from dist_runtime.rank.link import Link, open_link
 from dist_runtime.rank.messages import Assignment, Terminated
 from dist_runtime.rank.outcome import Outcome
@@ -39,6 +39,7 @@ def _prepare_process(link: Link) -> None:
     os.environ.update(link.assignment.env)
     _redirect_output(link.assignment)
     _reseed()
+    frozen.import_from(link.assignment.code)
     # multiprocessing removes its folder of sockets only at a clean exit, and each loader worker makes one.
     vars(multiprocessing.current_process())["_config"]["tempdir"] = link.assignment.scratch_dir
     wrapt.register_post_import_hook(_adapt_torch, "torch")
@@ -50,10 +51,10 @@ def _prepare_process(link: Link) -> None:
 
 
 def _redirect_output(assignment: Assignment) -> None:
-    """Rank 0 keeps the job's streams. The others' are redirected as descriptors, to catch C code too."""
+    """As descriptors, to catch C code too."""
     path = folder.rank_log(assignment.output_dir, assignment.rank)
     path.parent.mkdir(parents=True, exist_ok=True)  # NCCL's flight recorder writes there too
-    if assignment.rank == 0:
+    if not assignment.has_own_log:
         return
     with open(os.devnull) as nothing, path.open("a") as log:
         for source, target in ((nothing, 0), (log, 1), (log, 2)):

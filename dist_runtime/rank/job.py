@@ -20,7 +20,7 @@ def run_task(task: Task, assignment: Assignment, outcome: Outcome) -> NoReturn:
         if not outcome.is_settled:
             if assignment.rank == 0:
                 _store_result(assignment, value)
-            outcome.finished()
+            outcome.finished(results.summarise(value) if assignment.rank == 0 else None)
             _leave_group()
     except BaseException as error:
         outcome.raised(error)

@@ -1,11 +1,12 @@
 """What a rank and its supervisor say to each other, one JSON line each."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
 from dist_runtime.record import folder
-from dist_runtime.record.plan import Layout, Run, Sweep
+from dist_runtime.record.plan import Code, Layout, Run, Sweep
 from dist_runtime.record.status import Failure
 
 COMMAND_VARIABLE = "DIST_RUNTIME_COMMAND"
@@ -16,6 +17,7 @@ class Assignment(Struct, frozen=True, tag=True):
 
     record_dir: str
     sweep: Sweep
+    code: Code
     run: Run
     layout: Layout
     first_job_id: str
@@ -23,6 +25,7 @@ class Assignment(Struct, frozen=True, tag=True):
     rank: int
     notice_s: int
     scratch_dir: str
+    has_own_log: bool  # else it writes to the job's streams
     env: dict[str, str]
 
     @property
@@ -40,6 +43,8 @@ class Stop(Struct, frozen=True, tag=True):
 
 class Finished(Struct, frozen=True, tag=True):
     """The task function returned, and rank 0 has stored the result."""
+
+    result: Any = None
 
 
 class Failed(Struct, frozen=True, tag=True):

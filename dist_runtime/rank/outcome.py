@@ -24,8 +24,8 @@ class Outcome:
             return os.EX_TEMPFAIL
         return 0 if isinstance(self._told, Finished) else 1
 
-    def finished(self) -> None:
-        self._tell(Finished())
+    def finished(self, result: object) -> None:
+        self._tell(Finished(result))
 
     def raised(self, error: BaseException) -> None:
         """Record why the rank ends. In a process that the app forked, the error just goes on its way."""
@@ -39,7 +39,7 @@ class Outcome:
         rank = self._link.assignment.rank
         failure = describe_failure(error, rank)
         self._tell(Failed(failure))
-        if rank != 0:  # rank 0 shares the job's log, which is for the cause alone
+        if self._link.assignment.has_own_log:  # the job's log is for the cause alone
             print(failure.report, file=sys.stderr, flush=True)
 
     def _tell(self, report: Finished | Failed | Stopped) -> None:

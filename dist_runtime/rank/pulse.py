@@ -18,7 +18,9 @@ from dist_runtime.record.status import Steps
 DUMP_MAIN_THREAD, DUMP_ALL_THREADS = signal.SIGRTMIN + 7, signal.SIGRTMIN + 8
 SIZE = mmap.PAGESIZE
 
-_PID, _BEATS, _BUSY, _FIRST_STEP, _STEP, _FIRST_NS, _LAST_NS, _SAVING_NS = range(8)
+_PID, _BEATS, _BUSY, _FIRST_STEP, _STEP, _FIRST_NS, _LAST_NS, _SAVING_NS, _LAST_SAVING_NS, _SAVED_AT_BEAT = (
+    range(10)
+)
 _UNKNOWN = -1
 
 
@@ -39,7 +41,11 @@ class Pulse:
         self._cells[_STEP] = step
 
     def count_saving(self, seconds: float) -> None:
-        self._cells[_SAVING_NS] += int(seconds * 1e9)
+        cells = self._cells
+        if cells[_SAVED_AT_BEAT] != cells[_BEATS]:
+            cells[_SAVED_AT_BEAT], cells[_LAST_SAVING_NS] = cells[_BEATS], 0
+        for cell in (_SAVING_NS, _LAST_SAVING_NS) if cells[_BEATS] else ():
+            cells[cell] += int(seconds * 1e9)
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -78,10 +84,13 @@ class Pulse:
 
     @property
     def steps(self) -> Steps | None:
-        first_at, last_at, saving_s = (self._cells[cell] / 1e9 for cell in (_FIRST_NS, _LAST_NS, _SAVING_NS))
-        return (
-            Steps(self._number(_FIRST_STEP), self.step, first_at, last_at, saving_s) if self.beats else None
+        if not self.beats:
+            return None
+        first_at, last_at, saving_s, last_s = (
+            self._cells[cell] / 1e9 for cell in (_FIRST_NS, _LAST_NS, _SAVING_NS, _LAST_SAVING_NS)
         )
+        since_s = last_s if self._cells[_SAVED_AT_BEAT] == self.beats else 0
+        return Steps(self._number(_FIRST_STEP), self.step, first_at, last_at, saving_s - since_s, since_s)
 
     def _number(self, cell: int) -> int | None:
         return None if self._cells[cell] == _UNKNOWN else self._cells[cell]

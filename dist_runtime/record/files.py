@@ -16,6 +16,10 @@ class DamagedRecord(RuntimeError):
     """A file exists but does not hold what it should."""
 
 
+class NewerFormat(DamagedRecord):
+    """A later version wrote it."""
+
+
 def encode(value: object) -> bytes:
     # Unlike msgspec's encoder, json takes the lone surrogates that stand for a path's non-UTF-8 bytes.
     return json.dumps(msgspec.to_builtins(value)).encode()
@@ -29,7 +33,8 @@ def decode(data: bytes, kind: type[T]) -> T:
         raise ValueError(str(error)) from error
 
 
-def write_bytes(path: Path, data: bytes, *, mode: int = 0o666) -> None:
+def write_bytes(path: Path, data: bytes, *, mode: int = 0o666, exclusive: bool = False) -> None:
+    """With `exclusive`, all writers but the first get FileExistsError."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -37,13 +42,39 @@ def write_bytes(path: Path, data: bytes, *, mode: int = 0o666) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        if exclusive:
+            _link(draft, path)
+        else:
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write(path: Path, value: object, *, mode: int = 0o666) -> None:
-    write_bytes(path, encode(value), mode=mode)
+def _link(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:  # BeeGFS and FUSE mounts may have no hard links
+        path.touch(exist_ok=False)
+        draft.replace(path)
+
+
+def write(path: Path, value: object, *, mode: int = 0o666, exclusive: bool = False) -> None:
+    write_bytes(path, encode(value), mode=mode, exclusive=exclusive)
+
+
+def read_versioned(path: Path, kind: type[T], newest: int) -> T:
+    try:
+        fields = decode(read_bytes(path), dict)
+        if isinstance(found := fields.get("format"), int) and found > newest:
+            raise NewerFormat(
+                f"{path} has format {found}, and this version reads up to {newest}. "
+                "Upgrade hydra-dist-launcher."
+            )
+        return msgspec.convert(fields, kind)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise DamagedRecord(f"{path} is damaged: {error}") from error
 
 
 def read(path: Path, kind: type[T]) -> T:

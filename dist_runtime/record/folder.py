@@ -1,8 +1,10 @@
 """Where everything is in a sweep folder."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from dist_runtime.record import files
 from dist_runtime.record.plan import FORMAT, JOB_ID_MARK, Batch, Run, Sweep
@@ -24,32 +26,59 @@ class RunRecord:
         return self.path / f"meeting-{life}.json"
 
     def read_status(self) -> RunStatus | None:
-        return files.read_if_present(self.path / "status.json", RunStatus)
+        try:
+            return files.read_versioned(self.path / "status.json", RunStatus, FORMAT)
+        except FileNotFoundError:
+            return None
 
     def write_status(self, status: RunStatus) -> None:
         files.write(self.path / "status.json", status)
 
+    def claim(self, plan: int, job_id: str) -> str:
+        """The first job to ask has the run. A second one exists only if SLURM took a batch that it denied."""
+        link = self.path / f"owner-{plan}"
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(job_id)  # a name and a content in one atomic step
+        return os.readlink(link)
+
+    def owner(self, plan: int) -> str | None:
+        link = self.path / f"owner-{plan}"
+        return os.readlink(link) if link.is_symlink() else None
+
     def claim_closing(self, life: str) -> bool:
         """True for one caller only, who then says how this life of the job ends and what follows it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            (self.path / f"closed-{life}").touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+        return self._mark(f"closed-{life}")
 
     def is_closed(self, life: str) -> bool:
-        try:
-            files.read_bytes(self.path / f"closed-{life}")
-        except FileNotFoundError:
-            return False
-        return True
+        return self._is_marked(f"closed-{life}")
+
+    def cancel(self, plan: int) -> None:
+        self._mark(f"cancelled-{plan}")
+
+    def is_cancelled(self, plan: int) -> bool:
+        return self._is_marked(f"cancelled-{plan}")
 
     def sweep_up(self) -> None:
         """Remove what killed writers left. Only while none of the run's processes is writing."""
         for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*"):
             for leftover in self.path.glob(pattern):
                 leftover.unlink(missing_ok=True)
+
+    def _mark(self, name: str) -> bool:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            (self.path / name).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def _is_marked(self, name: str) -> bool:
+        try:
+            files.read_bytes(self.path / name)
+        except FileNotFoundError:
+            return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -68,29 +97,46 @@ class SweepRecord:
     def function_file(self) -> Path:
         return self.path / "function.pkl"
 
+    def code_dir(self, name: str) -> Path:
+        return self.path / "code" / name
+
+    def plan_file(self, number: int) -> Path:
+        return self.path / "plans" / f"{number}.json"
+
     def batch_file(self, number: int) -> Path:
         return self.path / "batches" / f"{number}.json"
 
     def script_file(self, number: int) -> Path:
         return self.batch_file(number).with_suffix(".sh")
 
+    def submission_file(self, number: int) -> Path:
+        return self.batch_file(number).with_suffix(".job")
+
+    def relay_dir(self, job_id: str) -> Path:
+        return self.path / f"relay-{job_id}"
+
     def run(self, index: int) -> RunRecord:
         return RunRecord(self.path / "runs" / str(index))
 
+    def numbers(self, folder: Literal["plans", "batches", "runs"]) -> list[int]:
+        try:
+            stems = [name.removesuffix(".json") for name in os.listdir(self.path / folder)]
+        except FileNotFoundError:
+            return []
+        return sorted(map(int, filter(str.isdecimal, stems)))
+
     def read_sweep(self) -> Sweep:
-        found = files.read(self.sweep_file, dict).get("format")
-        if found != FORMAT:
-            raise files.DamagedRecord(
-                f"{self.sweep_file} has format {found}, and this version reads format {FORMAT}. "
-                "Use the same hydra-dist-launcher on the login node and in the job."
-            )
-        return files.read(self.sweep_file, Sweep)
+        return files.read_versioned(self.sweep_file, Sweep, FORMAT)
 
     def read_batch(self, number: int) -> Batch:
         return files.read(self.batch_file(number), Batch)
 
-    def read_batches(self) -> list[Batch]:
-        return [files.read(path, Batch) for path in self.path.glob("batches/*.json")]
+    def output_dir(self, sweep: Sweep, run: Run, first_job_id: str) -> Path:
+        return self.locate(sweep, output_dir(sweep, run, first_job_id))
+
+    def locate(self, sweep: Sweep, path: Path) -> Path:
+        """Where a path is now, if the sweep folder has been moved."""
+        return self.sweep_dir / path.relative_to(sweep.folder) if path.is_relative_to(sweep.folder) else path
 
 
 def output_dir(sweep: Sweep, run: Run, first_job_id: str) -> Path:

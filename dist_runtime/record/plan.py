@@ -1,6 +1,6 @@
 """What the launcher writes before it submits: the app, the runs and how to run them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -32,6 +32,9 @@ class Sweep(Struct, frozen=True):
     format: int
     id: str
     created: float
+    folder: str  # where it was made; a copy elsewhere can be read, but not resumed
+    is_local: bool
+    executable: str
     fingerprint: str  # of the command, by which a process below a rank knows not to submit it again
     app: Replay | Pickled
     python_flags: list[str]
@@ -39,9 +42,19 @@ class Sweep(Struct, frozen=True):
     task_name: str
     config_name: str | None
     search_path: list[tuple[str, str]]
+    hydra_overrides: list[str]
 
     def run_id(self, run: "Run") -> str:
         return f"{self.id}-{run.index}"
+
+
+class Code(Struct, frozen=True):
+    """The code that runs use."""
+
+    roots: list[str]  # the folders that hold it, the app's own project first
+    copy: str | None = None  # below this, each file has its own absolute path; None if it is not frozen
+    commit: str | None = None
+    is_dirty: bool = False
 
 
 class Layout(Struct, frozen=True):
@@ -99,15 +112,58 @@ class Run(Struct, frozen=True):
     cached: list[CachedValue]
 
 
-class Batch(Struct, frozen=True):
-    """Runs of one shape that are submitted together; an array index is a position in `runs`."""
+class Group(Struct, frozen=True):
+    """Runs that have the same launcher keys."""
 
+    keys: dict[str, Any]
+    runs: list[Run]
+
+
+class Plan(Struct, frozen=True):
+    """What one call of the sweeper, or one `resume`, asks for. A run belongs to the last plan that has it."""
+
+    number: int
+    created: float
+    code: Code
+    groups: list[Group]
+
+
+class Author(Struct, frozen=True):
+    """The process that submits a batch."""
+
+    host: str
+    pid: int
+    at: float
+
+
+class Batch(Struct, frozen=True):
+    """Runs of one group that are submitted together. Each job takes the next `runs_per_job` of them."""
+
+    number: int
+    plan: int
+    author: Author
+    code: Code
     layout: Layout
     policy: Policy
+    runs_per_job: int
     runs: list[Run]
     sbatch_arguments: list[str] = []
     exclude: str | None = None  # the user's own
+    logs: tuple[str, str] | None = None  # a folder, and below it the pattern of each job's own
 
     @property
-    def number(self) -> int:
-        return self.runs[0].index
+    def jobs(self) -> int:
+        return -(-len(self.runs) // self.runs_per_job)
+
+    def runs_of(self, position: int) -> list[Run]:
+        return self.runs[position * self.runs_per_job : (position + 1) * self.runs_per_job]
+
+    def job_id(self, submission: "Submission", position: int) -> str:
+        return f"{submission.id}_{position}" if self.jobs > 1 else submission.id
+
+
+class Submission(Struct, frozen=True):
+    """What the scheduler answered."""
+
+    id: str
+    cluster: str | None = None

@@ -1,14 +1,21 @@
 """A run's return value, on its way from rank 0 to the sweeper."""
 
+import dataclasses
 import io
+import json
+import math
 import pickle
+import reprlib
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from dist_runtime.record import files
+
+MAX_SUMMARY = 10_000
 
 
 class _TensorsOnCpu(pickle.Pickler):
@@ -36,5 +43,23 @@ def read_result(path: Path) -> object:
     return pickle.loads(files.read_bytes(path))
 
 
-def holds_a_value(path: Path) -> bool:
-    return files.read_bytes(path) != pickle.dumps(None)
+def summarise(value: object) -> object:
+    """The value as strict JSON, which shows without torch or the app. A large one becomes a short text."""
+    try:
+        text = ""
+        for piece in json.JSONEncoder(default=_simplify, skipkeys=True).iterencode(value):
+            if len(text := text + piece) > MAX_SUMMARY:
+                return reprlib.repr(value)
+        return json.loads(text, parse_constant=str)
+    except Exception:
+        return reprlib.repr(value)
+
+
+def _simplify(value: Any) -> object:
+    if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) < MAX_SUMMARY:
+        return value.tolist()
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else str(value)[:200]

@@ -1,6 +1,6 @@
 """What supervisors write about a run: its attempts, and how each one ended."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -48,10 +48,12 @@ class Steps(Struct, frozen=True):
     last: int | None
     first_at: float
     last_at: float
-    saving_s: float  # how long saves have held training up
+    saving_s: float  # how long saves have held training up between the two
+    last_saving_s: float  # and since
 
 
 class Attempt(Struct, frozen=True):
+    plan: int
     job_id: str
     hosts: list[str]
     started: float
@@ -65,6 +67,7 @@ class Attempt(Struct, frozen=True):
     saved_step: int | None = None
     saved_blind: bool = False  # the app stopped through should_stop() without telling its step
     can_resume: bool = False  # the app has a Checkpointer
+    started_late: bool = False  # other runs had used up some of its job's time
 
     @property
     def account(self) -> str:
@@ -73,11 +76,14 @@ class Attempt(Struct, frozen=True):
 
 
 class RunStatus(Struct, frozen=True):
+    format: int
     state: State
+    plan: int
     first_job_id: str
     job_id: str  # the job that has the run now
     attempts: list[Attempt]
     reason: str = ""  # why it is pending again, or why it will not go on
+    result: Any = None  # the return value, as far as JSON can show it
 
     @property
     def is_live(self) -> bool:

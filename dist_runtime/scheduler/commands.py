@@ -1,9 +1,9 @@
 """Running SLURM's commands."""
 
-import os
+import re
 import subprocess
-from pathlib import Path
 
+from dist_runtime.record.plan import Submission
 from dist_runtime.scheduler.environment import outside_any_job
 
 
@@ -30,18 +30,12 @@ def run(*command: str, timeout_s: float | None = 60) -> str:
         raise SlurmError(f"{command[0]}: {error}") from error
     if done.returncode != 0:
         raise SlurmError(done.stderr.strip() or f"{command[0]} exited with status {done.returncode}")
-    return done.stdout
+    return done.stdout + done.stderr * ("--test-only" in command)
 
 
-def sbatch(script: Path, arguments: list[str]) -> str:
-    """Submit, and return the job's id."""
-    # No timeout: sbatch retries a busy controller by itself, and to end it could leave a job unknown.
-    return job_id_in(run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None))
-
-
-def job_id_in(answer: str) -> str:
-    # Sites' wrappers print notices around the id, which may be followed by `;cluster`.
-    ids = [word for line in answer.splitlines() if (word := line.partition(";")[0].strip()).isdecimal()]
-    if not ids:
-        raise SlurmError(f"sbatch printed no job id, only {answer!r}. Look in squeue before you submit again")
-    return ids[-1]
+def submission_in(answer: str) -> Submission:
+    """Read what `sbatch --parsable` printed. Sites' wrappers print notices around it."""
+    found = re.findall(r"^\s*(\d+)(?:;(\S+))?\s*$", answer, re.MULTILINE)
+    if not found:
+        raise SlurmError(f"sbatch printed no job id, only {answer!r}")
+    return Submission(found[-1][0], found[-1][1] or None)

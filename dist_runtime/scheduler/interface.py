@@ -1,21 +1,50 @@
 """A scheduler as the launcher sees it, and a job as its own supervisors see it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from dist_runtime.record.plan import Batch
+from dist_runtime.record.plan import Batch, Submission
+
+
+@dataclass(frozen=True)
+class Queued:
+    """A job as the scheduler lists it."""
+
+    state: str
+    reason: str = ""
+    is_over: bool = False
 
 
 class Scheduler(Protocol):
     def pause(self) -> None:
         """Let the jobs get on for a while."""
 
-    def ended(self, job_ids: list[str]) -> dict[str, str]:
-        """Those of the jobs that are known to be over, each with a phrase that says how."""
+    def is_due(self) -> bool:
+        """Whether it is polite to ask again."""
 
-    def last_words(self, job_id: str) -> str:
-        """The end of what the job wrote to its logs."""
+    def look(self, jobs: Mapping[str, tuple[Batch, Submission]]) -> dict[str, Queued] | None:
+        """Those of the jobs that it still knows. None if it does not answer."""
+
+    def find(self, script: Path) -> Submission | None:
+        """The job that was made of this script, if it is in the queue. Raises Unreachable."""
+
+    def cancel(self, jobs: Mapping[str, Submission]) -> None: ...
+
+
+class Unreachable(Exception):
+    """The scheduler does not answer, so what was asked of it may or may not have happened."""
+
+
+class AtLimit(Exception):
+    """The site takes no more jobs of this user for now, or not that many."""
+
+
+class ArrayTooLong(Exception):
+    def __init__(self, most: int) -> None:
+        super().__init__(most)
+        self.most = most
 
 
 class Cancelled(Exception):
@@ -54,5 +83,8 @@ class Job(Protocol):
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         """Those of the nodes that the job can do without, the first ones if not all."""
 
-    def carry_on(self, batch: Batch, script: Path, avoided: list[str]) -> str | None:
-        """Have the run started again. Returns the job that will do it, or None for this very process."""
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
+        """Have the runs started again. Returns the job that will do it, or None for this very process."""
+
+    def give_way(self, successor: str) -> None:
+        """Once the record names another job, let that one start, and end this one."""

@@ -7,34 +7,41 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from dist_runtime.record.plan import Batch
+import psutil
+
+from dist_runtime.record.plan import Batch, Submission
 from dist_runtime.scheduler.environment import outside_any_job
-from dist_runtime.scheduler.interface import JobView, Task
+from dist_runtime.scheduler.interface import JobView, Queued, Task
 from dist_runtime.system import processes
 
 
 class LocalScheduler:
     def __init__(self) -> None:
         self._queue: deque[tuple[str, list[str], dict[str, str]]] = deque()
-        self._ended: dict[str, str] = {}
+        self._ended: dict[str, Queued] = {}
 
-    def submit(self, batch: Batch, arguments: list[str], submitit_folder: str) -> list[str]:
-        job_ids = [f"{os.getpid()}_{run.index}" for run in batch.runs]
-        for position, job_id in enumerate(job_ids):
+    def submit(self, batch: Batch, command: list[str], submitit_folder: str) -> Submission:
+        submission = Submission(f"{os.getpid()}-{batch.number}")
+        for position in range(batch.jobs):
+            job_id = batch.job_id(submission, position)
             env = {
                 "SUBMITIT_EXECUTOR": "local",
                 "SUBMITIT_FOLDER": submitit_folder,
                 "SUBMITIT_LOCAL_JOB_ID": job_id,
                 "SUBMITIT_LOCAL_POSITION": str(position),
             }
-            self._queue.append((job_id, [sys.executable, *arguments], env))
-        return job_ids
+            self._queue.append((job_id, command, env))
+        return submission
 
     def pause(self) -> None:
+        if not self._queue:  # another process runs them
+            time.sleep(0.5)
+            return
         job_id, command, env = self._queue.popleft()
         sys.stdout.flush()
         # In a session of its own, the terminal's Ctrl-C reaches the run through us alone.
@@ -42,15 +49,35 @@ class LocalScheduler:
             supervisor = subprocess.Popen(command, env=outside_any_job() | env, start_new_session=True)
         with _forwarding_notices(supervisor) as received:
             status = supervisor.wait()
-        self._ended[job_id] = processes.describe_exit(status)
+        self._ended[job_id] = Queued(processes.describe_exit(status), is_over=True)
         for number in received - {signal.SIGUSR2}:
             signal.raise_signal(number)
 
-    def ended(self, job_ids: list[str]) -> dict[str, str]:
-        return {job_id: self._ended[job_id] for job_id in job_ids if job_id in self._ended}
+    def is_due(self) -> bool:
+        return True
 
-    def last_words(self, job_id: str) -> str:
-        return ""
+    def look(self, jobs: Mapping[str, tuple[Batch, Submission]]) -> dict[str, Queued] | None:
+        if any(batch.author.host != socket.gethostname() for batch, _ in jobs.values()):
+            return None
+        authors = {batch.author for batch, _ in jobs.values()}
+        living = {author for author in authors if processes.lives_since(author.pid, author.at)}
+        # A supervisor outlives its launcher by the time that it takes to save.
+        orphans = _supervised_jobs() if living != authors else set()
+        alive = (job_id for job_id, (batch, _) in jobs.items() if batch.author in living or job_id in orphans)
+        return dict.fromkeys(alive, Queued("PENDING")) | self._ended
+
+    def find(self, script: Path) -> Submission | None:
+        return None
+
+    def cancel(self, jobs: Mapping[str, Submission]) -> None:
+        """The supervisor finds the mark in the run's record."""
+
+
+def _supervised_jobs() -> set[str | None]:
+    named = (
+        each for each in psutil.process_iter(["cmdline"]) if "node.supervisor" in str(each.info["cmdline"])
+    )
+    return {(each.as_dict(["environ"])["environ"] or {}).get("SUBMITIT_LOCAL_JOB_ID") for each in named}
 
 
 @contextlib.contextmanager
@@ -93,5 +120,8 @@ class LocalJob:
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         return []
 
-    def carry_on(self, batch: Batch, script: Path, avoided: list[str]) -> str | None:
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
         return None
+
+    def give_way(self, successor: str) -> None:
+        """There never is one."""

@@ -10,31 +10,15 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-Directives = dict[str, str | int | bool]
+from dist_runtime.scheduler import relay
+from dist_runtime.scheduler.logs import LogFolder
+
+Directives = dict[str, str | int | bool | None]  # None and False leave an option out
 
 AFTERMATH = "aftermath"
 
 # Once a task has exited, the others have this long to put the run on record before srun ends them.
 _SRUN_WAIT_S = 30
-
-
-@dataclass(frozen=True)
-class LogFolder:
-    """`submitit_folder`: a fixed folder that is text, and below it a pattern with `%j`, `%A` or `%a`."""
-
-    base: Path
-    pattern: str
-
-    @property
-    def for_submitit(self) -> str:
-        return str(self.base / self.pattern)
-
-    def of_job(self, job_id: str) -> Path:
-        array, _, index = job_id.partition("_")
-        return self.base / self.pattern.replace("%j", job_id).replace("%A", array).replace("%a", index or "0")
-
-    def batch_log(self, job_id: str) -> Path:
-        return self.base / f"{job_id}_batch.log"
 
 
 @dataclass(frozen=True)
@@ -47,6 +31,7 @@ class Request:
     teardown: list[str]
     srun_arguments: list[str] | None  # None starts the one task without srun
     command: str  # shell text
+    relay_prefix: Path | None  # where the command may lack SLURM's own, the relay's folder up to the job's id
 
 
 def sbatch_arguments(request: Request) -> list[str]:
@@ -70,10 +55,12 @@ def render(request: Request) -> str:
         f"dist_logs={_job_folder_in_shell(request.logs)}",
         'mkdir -p "$dist_logs"',
         f"export SUBMITIT_EXECUTOR=slurm SUBMITIT_FOLDER={shlex.quote(request.logs.for_submitit)}",
+        *(relay.start_lines(request.relay_prefix) if request.relay_prefix else []),
         *(_start_directly(request) if request.srun_arguments is None else _start_with_srun(request)),
         "dist_status=$?",
         "# Supervisors that were killed could not requeue the run.",
         f'[ "$dist_status" -le 128 ] || {request.command} {AFTERMATH}',
+        *(relay.STOP_LINES if request.relay_prefix else []),
         "",
         *request.teardown,
         'exit "$dist_status"',
@@ -86,7 +73,10 @@ def _options(request: Request) -> list[str]:
     base = str(request.logs.base).replace("%", "%%")
     output = f"{base}/{'%A_%a' if request.is_array else '%j'}_batch.log"
     directives = {"output": output, "open-mode": "append", **request.directives}
-    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in sorted(directives.items())]
+    kept = [
+        (key, value) for key, value in sorted(directives.items()) if value is not None and value is not False
+    ]
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in kept]
 
 
 def _quote_option(option: str) -> str:

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import shutil
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dist_runtime.record.plan import Batch
-from dist_runtime.scheduler import commands
+from dist_runtime.scheduler import commands, relay
 from dist_runtime.scheduler.interface import Cancelled, JobView, Task
 from dist_runtime.system import processes
 from dist_runtime.system.hostlist import expand_hosts
@@ -44,14 +45,14 @@ def parse_view(line: str, restarts_at_start: int) -> JobView:
 class SlurmJob:
     is_attended = False
 
-    def __init__(self, env: Mapping[str, str], tasks_per_node: int) -> None:
+    def __init__(self, env: Mapping[str, str], tasks_per_node: int, relay_dir: Callable[[str], Path]) -> None:
         self._array_index = env.get("SLURM_ARRAY_TASK_ID")
         self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
-        self._submit_dir = env.get("SLURM_SUBMIT_DIR")
         job_id = env["SLURM_JOB_ID"]
         if self._array_index is not None:
             # The last element has the array's own id, and that bare id would mean every element.
             job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{self._array_index}"
+        self._relay_dir = relay_dir(job_id)
         cpus_on_node = int(env.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
         self.task = Task(
             job_id=job_id,
@@ -87,8 +88,14 @@ class SlurmJob:
             chosen += [node] * fits([*chosen, node])
         return chosen
 
-    def carry_on(self, batch: Batch, script: Path, avoided: list[str]) -> str:
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str:
         """Raises Cancelled if the user was quicker, and SlurmError if SLURM takes no job."""
+        # A requeued job would wait until SLURM gives that node up. 22.05 then also leaks its next GPUs.
+        if has_lost_node and self.view().phase == "running":
+            try:
+                return self._submit_successor(batch, script, avoided)
+            except commands.SlurmError as error:
+                log.warning("SLURM takes no successor (%s); requeueing this job", error)
         refusal = None
         try:
             # Plain `requeue` would bring a cancelled job back. This form exits 0 whether or not it acts.
@@ -105,10 +112,19 @@ class SlurmJob:
         if view.phase == "unknown" and refusal is not None:
             raise refusal  # the requeue may have worked, and a successor would then double the run
         log.info("This job cannot be requeued (%s); submitting a successor", refusal or "it is ending")
-        arguments = [*self._sbatch_arguments(batch, avoided), f"--dependency=afterany:{self.task.job_id}"]
-        job_id = commands.job_id_in(
-            self._run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None)
-        )
+        return self._submit_successor(batch, script, avoided)
+
+    def give_way(self, successor: str) -> None:
+        for command in (("scontrol", "release", successor), ("scancel", self.task.job_id)):
+            try:
+                self._run(*command)
+            except commands.SlurmError as error:
+                log.warning("`%s` failed: %s", " ".join(command), error)
+
+    def _submit_successor(self, batch: Batch, script: Path, avoided: list[str]) -> str:
+        arguments = [*self._sbatch_arguments(batch, avoided), "--hold"]
+        answer = self._run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None)
+        job_id = commands.submission_in(answer).id
         return job_id if self._array_index is None else f"{job_id}_{self._array_index}"
 
     def _keep_off(self, nodes: str) -> None:
@@ -121,12 +137,14 @@ class SlurmJob:
     def _sbatch_arguments(self, batch: Batch, avoided: list[str]) -> list[str]:
         return [
             *batch.sbatch_arguments,
+            "--dependency=",  # it was met, and SLURM may have forgotten the jobs that it names
             *([] if self._array_index is None else [f"--array={self._array_index}"]),
             *([f"--exclude={_exclusion(batch, avoided)}"] if avoided else []),
-            *([f"--chdir={self._submit_dir}"] if self._submit_dir else []),
         ]
 
     def _run(self, *command: str, timeout_s: float | None = 60) -> str:
+        if shutil.which(command[0]) is None and self._relay_dir.is_dir():
+            return relay.run(self._relay_dir, command, timeout_s)
         # Some process trackers send the job's SIGTERM to our commands too.
         with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
             return commands.run(*command, timeout_s=timeout_s)

@@ -15,7 +15,7 @@ _LEAST = {
     "nodes": 1, "tasks_per_node": 1, "ranks_per_node": 1, "gpus_per_rank": 1, "cpus_per_task": 1,
     "cpus_per_gpu": 1, "array_parallelism": 1, "rendezvous_timeout_s": 1, "timeout_min": 0,
     "gpus_per_node": 0, "gpus_per_task": 0, "mem_gb": 0, "signal_delay_s": 0, "max_num_timeout": 0,
-    "max_restarts": 0, "hang_timeout_s": 1,
+    "max_restarts": 0, "hang_timeout_s": 1, "runs_per_job": 1,
 }  # fmt: skip
 _MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 
@@ -91,23 +91,25 @@ def _refuse_unknown(keys: dict[str, Any]) -> None:
 
 
 def _fold_in_shaping_options(keys: dict[str, Any]) -> dict[str, Any]:
-    folded, options = dict(keys), {}
+    folded, options = dict(keys), dict[str, object]()
     for name, value in (keys.get("additional_parameters") or {}).items():
         option = str(name).replace("_", "-").lstrip("-")
         if not re.fullmatch(r"[a-z][a-z0-9-]*", option):
             raise Refusal(
                 f"{name!r} in additional_parameters is no sbatch option. Use a long name, like mail-type."
             )
-        if option in _RESERVED:
+        if value is None:  # it removes the option, whatever would set it
+            options[option] = None
+        elif option in _RESERVED:
             raise Refusal(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
-        if option == "gpus-per-node" and ":" in str(value):
+        elif option == "gpus-per-node" and ":" in str(value):
             folded["gres"] = ",".join(filter(None, [folded.get("gres"), f"gpu:{value}"]))
         elif option in _SHAPING:
             folded[_SHAPING[option]] = value
         elif option in ("gres", "mem", "mem-per-cpu", "mem-per-gpu", "nodelist", "exclude"):
             if option == "mem":
                 folded["mem_gb"] = None
-            folded[option.replace("-", "_")] = None if value is None else str(value)
+            folded[option.replace("-", "_")] = str(value)
         else:
             options[option] = value
     # Hydra 1.4's stock config allows null here.

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dist_runtime.errors import Refusal
-from dist_runtime.record import folder, results
+from dist_runtime.record import files, folder
 from dist_runtime.record.files import DamagedRecord
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import JOB_ID_MARK, Run, Sweep
+from dist_runtime.record.plan import JOB_ID_MARK, Group, Plan, Run, Sweep
 
 _CURE = "Set hydra.sweep.dir to a new folder (the default has ${now:...} in it), or move the old one away."
 _OURS = {folder.RECORD_NAME, ".submitit", ".hydra", "multirun.yaml"}
@@ -39,11 +39,12 @@ def claim_folder(record: SweepRecord, older_id: str | None) -> None:
         raise Refusal(f"{record.sweep_dir} cannot be written ({error.strerror}). {_CURE}") from None
 
 
-def check_run_folders(sweep: Sweep, runs: list[Run], taken: dict[Path, int]) -> dict[Path, int]:
+def check_run_folders(sweep: Sweep, groups: list[Group], taken: dict[Path, int]) -> dict[Path, int]:
     """The folders of the sweep's runs so far, with these."""
     taken = dict(taken)
-    for run in runs:
-        path = folder.output_dir(sweep, run, f"{JOB_ID_MARK}{run.index}")
+    for group, run in ((each, run) for each in groups for run in each.runs):
+        has_own_job = group.keys.get("runs_per_job") == 1
+        path = folder.output_dir(sweep, run, f"{JOB_ID_MARK}{run.index if has_own_job else ''}")
         if taken.setdefault(path, run.index) != run.index:
             raise Refusal(
                 f"Runs {taken[path]} and {run.index} would share the folder {path}. "
@@ -62,7 +63,8 @@ def _left_nothing(record: SweepRecord) -> bool:
     """Every run completed, returned None and wrote only logs. Hydra's own suite reuses such a folder."""
     try:
         sweep = record.read_sweep()
-        runs = [run for batch in record.read_batches() for run in batch.runs]
+        plans = [files.read(record.plan_file(number), Plan) for number in record.numbers("plans")]
+        runs = [run for plan in plans for group in plan.groups for run in group.runs]
         is_bare = not any(_outputs(record.sweep_dir))
         return bool(runs) and is_bare and all(_run_left_nothing(record, sweep, run) for run in runs)
     except (OSError, DamagedRecord):
@@ -74,7 +76,7 @@ def _run_left_nothing(record: SweepRecord, sweep: Sweep, run: Run) -> bool:
     return (
         status is not None
         and status.state == "completed"
-        and not results.holds_a_value(record.run(run.index).result_file)
+        and status.result is None
         and not any(_outputs(folder.output_dir(sweep, run, status.first_job_id)))
     )
 

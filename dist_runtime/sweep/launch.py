@@ -4,114 +4,166 @@ import logging
 import os
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.utils import JobReturn, JobRuntime, filter_overrides
-from omegaconf import DictConfig
+from hydra.core.utils import JobReturn, JobRuntime
+from omegaconf import DictConfig, OmegaConf
 
 from dist_runtime.errors import Refusal
 from dist_runtime.rank.app import Task
-from dist_runtime.record import files, folder
+from dist_runtime.record import files
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import FORMAT, Pickled, Sweep
-from dist_runtime.record.status import RunStatus
-from dist_runtime.sweep import capture, folders, planning, returns
-from dist_runtime.sweep.planning import PlannedRun
-from dist_runtime.sweep.targets import Prepared, Target
+from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
+from dist_runtime.sweep import (
+    capture,
+    dry_run,
+    folders,
+    leaving,
+    returns,
+    snapshot,
+    sources,
+    submitting,
+    sweepers,
+)
+from dist_runtime.sweep.feeder import Feeder
+from dist_runtime.sweep.planning import Planner, group_by_keys
+from dist_runtime.sweep.survey import RunView, Survey
 from dist_runtime.sweep.watch import watch
 
 log = logging.getLogger(__name__)
 
 
 class SweepLauncher:
-    def __init__(self, target: Target, loader: ConfigLoader, task: Task, config: DictConfig) -> None:
-        self._target, self._loader, self._task, self._config = target, loader, task, config
+    def __init__(self, loader: ConfigLoader, task: Task, config: DictConfig, *, is_local: bool) -> None:
+        self._task, self._hydra = task, config.hydra
         self._record = SweepRecord(Path(os.path.abspath(str(config.hydra.sweep.dir))))
-        self._sweep = Sweep(
-            format=FORMAT,
-            id=secrets.token_hex(6),
-            created=time.time(),
-            fingerprint=capture.fingerprint(task, config),
-            app=capture.capture_app(task),
-            python_flags=capture.python_flags(),
-            cwd=os.getcwd(),
-            task_name=JobRuntime.instance().get("name"),
-            config_name=config.hydra.job.config_name,
-            search_path=[(entry.provider, entry.path) for entry in loader.get_search_path().get_path()],
-        )
+        self._sweep = _describe(self._record, loader, task, config, is_local)
+        self._waits = config.hydra.launcher.wait or is_local
+        if not self._waits and sweepers.needs_results(config.hydra.sweeper):
+            raise Refusal(
+                "hydra.launcher.wait=false cannot work with this sweeper, which needs results to choose the "
+                "next runs. Leave wait=true, and start the command in tmux or as a small job."
+            )
         self._older_id = folders.replaceable_sweep(self._record)
+        self._planner, self._survey = Planner(loader, config), Survey(self._record, is_local=is_local)
+        self._feeder = Feeder(self._survey, self._sweep)
         self._run_folders: dict[Path, int] = {}
+        self._code: Code | None = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first_index: int) -> list[JobReturn]:
-        planned = {
-            index: planning.plan_run(self._loader, self._config, overrides, index)
-            for index, overrides in enumerate(job_overrides, start=first_index)
-        }
+        planned = [
+            self._planner.plan(each, index) for index, each in enumerate(job_overrides, start=first_index)
+        ]
         if not planned:
             return []
-        job_ids = self._commit(list(planned.values()))
-        for index, overrides in enumerate(job_overrides, start=first_index):
-            log.info("\t#%d (job %s) : %s", index, job_ids[index], " ".join(filter_overrides(overrides)))
-        ended: dict[int, JobReturn] = {}
-        try:
-            for index, status in watch(self._record, self._target.scheduler, job_ids):
-                self._announce(planned[index], status)
-                ended[index] = returns.job_return(self._record, self._sweep, planned[index], status)
-        except KeyboardInterrupt:
-            self._target.on_walking_away([job_ids[index] for index in planned if index not in ended])
-            raise
-        return [ended[index] for index in planned]
+        groups = group_by_keys(planned)
+        run_folders = folders.check_run_folders(self._sweep, groups, self._run_folders)
+        if self._hydra.launcher.dry_run:
+            self._rehearse(groups)
+            return [returns.RunReturn(self._planner, self._sweep, each, "none") for each in planned]
+        with leaving.quietly(self._survey):
+            views = self._commit(groups)
+            self._run_folders = run_folders
+            if self._waits:
+                views = self._wait_for({each.run.index for each in planned})
+            else:
+                log.info("%s", leaving.farewell(self._survey))
+        returned: list[JobReturn] = []
+        for each, view in zip(planned, views, strict=True):
+            returned.append(returns.RunReturn(self._planner, self._sweep, each, view.first_job_id))
+            if self._waits:
+                returned[-1].status, returned[-1].return_value = returns.outcome(self._record, view)
+        return returned
 
-    def _commit(self, planned: list[PlannedRun]) -> dict[int, str]:
+    def _rehearse(self, groups: list[Group]) -> None:
+        listing = self._list_code()
+        print(f"Code: {listing.summary}")
+        dry_run.rehearse(self._planner, self._feeder.target, groups, listing.code)
+        if sweepers.needs_results(self._hydra.sweeper):
+            sys.exit(0)
+
+    def _commit(self, groups: list[Group]) -> list[RunView]:
         """Check everything, then write the record, then submit."""
-        batches = [
-            self._target.prepare(self._record, group[0].settings, [each.run for each in group])
-            for group in planning.group_by_settings(planned)
-        ]
-        is_first = not self._run_folders
-        run_folders = folders.check_run_folders(
-            self._sweep, [each.run for each in planned], self._run_folders
-        )
-        if is_first:
-            self._create_record()
-        self._run_folders = run_folders
-        job_ids: dict[int, str] = {}
+        submitting.check(self._feeder.target, groups, Code([]), ask_scheduler=len(groups) > 1)
         try:
-            for prepared in batches:
-                job_ids |= self._submit(prepared)
+            code = self._code or self._create_record()
+            while not self._write_plan(code, groups):  # `resume` may be writing one too
+                pass
+            return submitting.submit(self._feeder, groups)
         except Refusal:
-            if job_ids:
-                self._target.on_walking_away(list(job_ids.values()))
-            elif is_first:  # nothing is queued, so the corrected command may have the same folder
+            if self._record.numbers("batches") and self._code:
+                log.warning("%s", leaving.farewell(self._survey))
+            elif self._code:  # nothing is queued, so the corrected command may have the same folder
                 shutil.rmtree(self._record.path)
             raise
-        return job_ids
 
-    def _create_record(self) -> None:
+    def _write_plan(self, code: Code, groups: list[Group]) -> bool:
+        number = max(self._record.numbers("plans"), default=-1) + 1
+        try:
+            files.write(
+                self._record.plan_file(number), Plan(number, time.time(), code, groups), exclusive=True
+            )
+        except FileExistsError:
+            return False
+        return True
+
+    def _list_code(self) -> snapshot.Listing:
+        copy = self._record.code_dir(self._sweep.id) if self._hydra.launcher.snapshot else None
+        return snapshot.list_code(sources.find_roots(self._sweep), self._record.sweep_dir, copy)
+
+    def _create_record(self) -> Code:
         pickled = capture.pickle_task(self._task) if isinstance(self._sweep.app, Pickled) else None
+        listing = self._list_code()
         folders.claim_folder(self._record, self._older_id)
-        if "mode" in self._config.hydra.sweep:
-            self._record.sweep_dir.chmod(int(str(self._config.hydra.sweep.mode), 8))
+        self._code = listing.code
+        if "mode" in self._hydra.sweep:
+            self._record.sweep_dir.chmod(int(str(self._hydra.sweep.mode), 8))
+        listing.make()
         if pickled is not None:
             files.write_bytes(self._record.function_file, pickled)
         files.write(self._record.sweep_file, self._sweep)
-        log.info("Sweep output dir : %s", self._config.hydra.sweep.dir)
+        log.info("Sweep output dir : %s", self._hydra.sweep.dir)
+        log.info("Code: %s", listing.summary)
+        if self._sweep.is_local and not self._hydra.launcher.wait:
+            log.info("dist_local runs in this process, so it ignores wait=false")
+        elif self._waits and not self._sweep.is_local:
+            log.info(
+                "You can leave with Ctrl-C, and come back with:%s",
+                leaving.next_commands(self._survey, "wait"),
+            )
+        return listing.code
 
-    def _submit(self, prepared: Prepared) -> dict[int, str]:
-        batch = prepared.batch
-        files.write(self._record.batch_file(batch.number), batch)
-        log.info("Layout of %d run%s: %s", len(batch.runs), "s" * (len(batch.runs) > 1), prepared.summary)
-        return {run.index: job_id for run, job_id in zip(batch.runs, prepared.submit(), strict=True)}
+    def _wait_for(self, indices: set[int]) -> list[RunView]:
+        views = watch(self._feeder, indices)
+        if failed := sum(view.state != "completed" for view in views):
+            log.info(
+                "To see why, and to try those again:%s", leaving.next_commands(self._survey, "logs", "resume")
+            )
+            if warning := sweepers.why_it_stops(self._hydra.sweeper, failed, len(views)):
+                log.warning("%s", warning)
+        return views
 
-    def _announce(self, planned: PlannedRun, status: RunStatus) -> None:
-        index = planned.run.index
-        if status.state == "completed":
-            fallout = status.attempts[-1].fallout
-            log.info("Run #%d completed%s", index, f" ({fallout})" if fallout else "")
-            return
-        output_dir = folder.output_dir(self._sweep, planned.run, status.first_job_id)
-        where = f"\nIts output is in {output_dir}" if output_dir.exists() else ""
-        log.error("Run #%d %s: %s%s", index, status.state, returns.explain(status, in_full=True), where)
+
+def _describe(
+    record: SweepRecord, loader: ConfigLoader, task: Task, config: DictConfig, is_local: bool
+) -> Sweep:
+    return Sweep(
+        format=FORMAT,
+        id=secrets.token_hex(6),
+        created=time.time(),
+        folder=str(record.sweep_dir),
+        is_local=is_local,
+        executable=sys.executable,
+        fingerprint=capture.fingerprint(task, config),
+        app=capture.capture_app(task),
+        python_flags=capture.python_flags(),
+        cwd=os.getcwd(),
+        task_name=JobRuntime.instance().get("name"),
+        config_name=config.hydra.job.config_name,
+        search_path=[(entry.provider, entry.path) for entry in loader.get_search_path().get_path()],
+        hydra_overrides=list(map(str, OmegaConf.to_container(config.hydra.overrides.hydra) or [])),
+    )

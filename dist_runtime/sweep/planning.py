@@ -1,6 +1,7 @@
 """From a run's overrides to all that is decided about it. Nothing here writes or submits."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,77 +9,78 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
+from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from dist_runtime.errors import Refusal
-from dist_runtime.record.plan import JOB_ID_MARK, CachedValue, Policy, Run
-from dist_runtime.sweep import checks
-from dist_runtime.sweep.request import notice_s
-from dist_runtime.sweep.settings import Settings
+from dist_runtime.record.plan import JOB_ID_MARK, CachedValue, Group, Run
 
 # What Python, torch and their libraries read before Hydra would apply `env_set`. The rest of it stays
 # out of the record, since it may hold secrets.
 _READ_AT_STARTUP = re.compile(
     "PYTHON|LD_|OMP_|MKL_|OPENBLAS_|KMP_|CUDA_|CUBLAS_|HIP_|ROCR_|NCCL_|GLOO_|TORCH|PYTORCH_|TRITON_"
 )
+_SAME_FOR_ALL_RUNS = re.compile(
+    r"\$\{(now:[^${}]*|oc\.env:[^${}]*|hydra[.:](sweep\.dir|job\.name|job\.id|runtime\.cwd))\}"
+)
+_NUMBER, _NUMBER_MARK = "${hydra.job.num}", "@JOB_NUM@"
 
 
 @dataclass(frozen=True)
 class PlannedRun:
     run: Run
-    settings: Settings
-    config: DictConfig
+    keys: dict[str, Any]  # the launcher's
+    changes_dir: bool
 
 
-def plan_run(loader: ConfigLoader, master: DictConfig, overrides: Sequence[str], index: int) -> PlannedRun:
-    config = loader.load_sweep_config(master, list(overrides))
-    with open_dict(config.hydra.job):
-        config.hydra.job.id = JOB_ID_MARK
-        config.hydra.job.num = index
-    hydra = config.hydra
-    try:
-        with _as_current(config):
-            keys: Any = OmegaConf.to_container(hydra.launcher, resolve=True, throw_on_missing=True)
-            sweep_dir, subdir = str(hydra.sweep.dir), str(hydra.sweep.subdir)
-            startup_env = _startup_env(hydra.job.env_set)
-    except OmegaConfBaseException as error:
-        raise Refusal(
-            f"The folder or the launcher keys of run {index} cannot be worked out: {error}"
-        ) from None
-    run = Run(
-        index=index,
-        overrides=[*_texts(master.hydra.overrides.hydra), *overrides],
-        sweep_dir=sweep_dir,
-        subdir=subdir,
-        startup_env=startup_env,
-        cached=_cached_values(config),
-    )
-    return PlannedRun(run, checks.parse_settings(keys), config)
+class Planner:
+    """Composing is slow, so runs share one composition where nothing that we read can differ."""
+
+    def __init__(self, loader: ConfigLoader, master: DictConfig) -> None:
+        self._loader, self._master = loader, master
+        self._patterns: dict[tuple[str, ...], PlannedRun] = {}
+        self._is_group = functools.cache(lambda key: bool(loader.get_group_options(key, ObjectType.CONFIG)))
+
+    def plan(self, overrides: Sequence[str], index: int) -> PlannedRun:
+        choices = tuple(filter(self._shapes_hydra, overrides))
+        pattern = self._patterns.get(choices)
+        if pattern is None:
+            config = self.compose(overrides, index)
+            if _varies(config):
+                return _read(config, overrides, index)
+            raw: Any = OmegaConf.to_container(config.hydra.sweep)
+            config.hydra.sweep.subdir = str(raw["subdir"]).replace(_NUMBER, _NUMBER_MARK)
+            pattern = self._patterns[choices] = _read(config, overrides, index)
+        subdir = pattern.run.subdir.replace(_NUMBER_MARK, str(index))
+        run = replace(pattern.run, index=index, overrides=list(overrides), subdir=subdir)
+        return PlannedRun(run, pattern.keys, pattern.changes_dir)
+
+    def compose(self, overrides: Sequence[str], index: int) -> DictConfig:
+        config = self._loader.load_sweep_config(self._master, list(overrides))
+        with open_dict(config.hydra.job):
+            config.hydra.job.id = JOB_ID_MARK
+            config.hydra.job.num = index
+        return config
+
+    def _shapes_hydra(self, override: str) -> bool:
+        """A config group can set any key under `hydra`. A plain value reaches one only by interpolation."""
+        key = re.split("[=@]", override.lstrip("+~"), maxsplit=1)[0]
+        return key.startswith("hydra") or self._is_group(key)
 
 
-def group_by_settings(planned: list[PlannedRun]) -> list[list[PlannedRun]]:
-    groups: dict[str, list[PlannedRun]] = {}
+def group_by_keys(planned: list[PlannedRun]) -> list[Group]:
+    groups: dict[str, Group] = {}
     for each in planned:
-        groups.setdefault(repr(each.settings), []).append(each)
+        # Runs that share a job share its template, and so what that was started with.
+        env = each.run.startup_env if each.keys.get("runs_per_job") != 1 else None
+        groups.setdefault(repr((each.keys, env)), Group(each.keys, [])).runs.append(each.run)
     return list(groups.values())
 
 
-def make_policy(settings: Settings) -> Policy:
-    return Policy(
-        master_ports=checks.master_ports(settings),
-        network_interface=settings.network_interface,
-        rendezvous_timeout_s=settings.rendezvous_timeout_s,
-        preload=checks.preloaded(settings),
-        signal_delay_s=notice_s(settings),
-        max_num_timeout=settings.max_num_timeout,
-        max_restarts=settings.max_restarts,
-        hang_timeout_s=settings.hang_timeout_s,
-    )
-
-
 @contextlib.contextmanager
-def _as_current(config: DictConfig) -> Iterator[None]:
+def as_current(config: DictConfig) -> Iterator[None]:
     """Let `${hydra:...}` resolve as it will in the run."""
     before = HydraConfig.instance().cfg
     HydraConfig.instance().set_config(config)
@@ -87,6 +89,35 @@ def _as_current(config: DictConfig) -> Iterator[None]:
     finally:
         HydraConfig.instance().cfg = before
         OmegaConf.set_readonly(config.hydra, False)
+
+
+def _varies(config: DictConfig) -> bool:
+    hydra: Any = OmegaConf.to_container(config.hydra)
+    subdir = str(hydra["sweep"]["subdir"]).replace(_NUMBER, "")
+    read = [
+        hydra["launcher"],
+        hydra["sweep"]["dir"],
+        subdir,
+        *map(hydra["job"].get, ("name", "env_set", "chdir")),
+    ]
+    return "${" in _SAME_FOR_ALL_RUNS.sub("", repr(read))
+
+
+def _read(config: DictConfig, overrides: Sequence[str], index: int) -> PlannedRun:
+    hydra = config.hydra
+    try:
+        with as_current(config):
+            keys: Any = OmegaConf.to_container(hydra.launcher, resolve=True, throw_on_missing=True)
+            sweep_dir, subdir = str(hydra.sweep.dir), str(hydra.sweep.subdir)
+            startup_env, chdir = _startup_env(hydra.job.env_set), hydra.job.chdir
+    except OmegaConfBaseException as error:
+        raise Refusal(
+            f"The folder or the launcher keys of run {index} cannot be worked out: {error}"
+        ) from None
+    keys.pop("_target_")
+    changes_dir = str(hydra.runtime.get("version_base")) == "1.1" if chdir is None else bool(chdir)
+    run = Run(index, list(overrides), sweep_dir, subdir, startup_env, _cached_values(config))
+    return PlannedRun(run, keys, changes_dir)
 
 
 def _startup_env(env_set: DictConfig) -> dict[str, str]:
@@ -105,7 +136,3 @@ def _cached_values(config: DictConfig) -> list[CachedValue]:
         for arguments, value in answers.items()
         if type(value) in (str, int, float, bool, type(None))
     ]
-
-
-def _texts(overrides: object) -> list[str]:
-    return [str(text) for text in OmegaConf.to_container(overrides, resolve=False) or []]

@@ -3,12 +3,14 @@
 import os
 import re
 import shlex
-import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from dist_runtime.errors import Refusal
+from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Layout
-from dist_runtime.scheduler.script import Directives, LogFolder, Request
+from dist_runtime.scheduler.logs import LogFolder
+from dist_runtime.scheduler.script import Directives, Request
 from dist_runtime.sweep import checks
 from dist_runtime.sweep.layout import gres_gpus
 from dist_runtime.sweep.settings import Settings
@@ -19,6 +21,13 @@ _AS_GIVEN = (
 )  # fmt: skip
 
 
+@dataclass(frozen=True)
+class Place:
+    record: SweepRecord
+    cwd: str
+    executable: str
+
+
 def notice_s(settings: Settings) -> int:
     """`signal_delay_s`, cut down where it would take more than half of a short job."""
     limit_s = settings.timeout_min * 60
@@ -27,34 +36,37 @@ def notice_s(settings: Settings) -> int:
 
 
 def make_request(
-    settings: Settings, layout: Layout, count: int, sweep_dir: Path, arguments: list[str]
+    settings: Settings, layout: Layout, array: tuple[int, int], place: Place, arguments: list[str]
 ) -> Request:
+    """`array` is the number of jobs, and how many of them may run at once."""
+    count, at_once = array
     if not settings.use_srun and layout.tasks > 1:
         raise Refusal(
             f"hydra.launcher.use_srun=false can start only one task, not {layout.tasks}. Set it to true."
         )
-    directives = _directives(settings, layout)
+    directives = {"chdir": place.cwd, **_directives(settings, layout)}
     if count > 1:
-        directives["array"] = f"0-{count - 1}%{min(count, settings.array_parallelism)}"
+        directives["array"] = f"0-{count - 1}%{min(count, at_once)}"
     # SLURM 22.05 and 23.02 do not hand the job's CPUs per task on to srun.
-    cpus = [f"--cpus-per-task={directives['cpus-per-task']}"] if "cpus-per-task" in directives else []
+    cpus = [f"--cpus-per-task={directives['cpus-per-task']}"] if directives.get("cpus-per-task") else []
     shape = [f"--nodes={layout.nodes}", f"--ntasks={layout.tasks}", *cpus]
     return Request(
         directives=directives,
-        logs=log_folder(settings.submitit_folder, sweep_dir),
+        logs=log_folder(settings.submitit_folder, place.record.sweep_dir, Path(place.cwd)),
         is_array=count > 1,
         stderr_to_stdout=settings.stderr_to_stdout,
         setup=settings.setup or [],
         teardown=settings.teardown or [],
         srun_arguments=[*shape, *(settings.srun_args or [])] if settings.use_srun else None,
-        command=f"{settings.python or shlex.quote(sys.executable)} {shlex.join(arguments)}",
+        command=f"{settings.python or shlex.quote(place.executable)} {shlex.join(arguments)}",
+        relay_prefix=place.record.relay_dir("") if settings.python else None,
     )
 
 
-def log_folder(submitit_folder: str, sweep_dir: Path) -> LogFolder:
+def log_folder(submitit_folder: str, sweep_dir: Path, cwd: Path) -> LogFolder:
     """Split at the first `%j`, `%A` or `%a` that is not part of the sweep's or the working folder's name."""
-    path = Path(os.path.abspath(os.path.expanduser(submitit_folder)))
-    base = next((known for known in (sweep_dir, Path.cwd()) if path.is_relative_to(known)), Path(path.anchor))
+    path = Path(os.path.normpath(cwd / os.path.expanduser(submitit_folder)))
+    base = next((known for known in (sweep_dir, cwd) if path.is_relative_to(known)), Path(path.anchor))
     parts = list(path.relative_to(base).parts)
     while parts and not re.search("%[jAat]", parts[0]):
         base /= parts.pop(0)
@@ -84,6 +96,6 @@ def _directives(settings: Settings, layout: Layout) -> Directives:
         "exclude": checks.host_text(settings.exclude),
         "signal": f"{'' if settings.use_srun else 'B:'}USR2@{notice_s(settings)}",
         "requeue": not settings.additional_parameters.get("no-requeue"),
-        **settings.additional_parameters,
     }
-    return {key: value for key, value in wanted.items() if value is not None and value is not False}
+    given = {key: value for key, value in wanted.items() if value is not None and value is not False}
+    return given | settings.additional_parameters

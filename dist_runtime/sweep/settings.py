@@ -23,6 +23,12 @@ class Settings(SlurmQueueConf):
     max_restarts: int | None = None
     hang_timeout_s: float | None = None
 
+    # Sweeps
+    wait: bool = True
+    dry_run: bool = False
+    snapshot: bool = True
+    runs_per_job: int = 1
+
     # Stock keys that take more here
     max_num_timeout: int | None = None  # type: ignore[assignment]
     exclude: Any = None

@@ -1,99 +1,126 @@
 """What differs between `dist_slurm` and `dist_local`: the layout that is used, and how a batch starts."""
 
 import functools
-import logging
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import Batch, Run
+from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
 from dist_runtime.scheduler import script
 from dist_runtime.scheduler.interface import Scheduler
 from dist_runtime.scheduler.local import LocalScheduler
-from dist_runtime.scheduler.slurm import SlurmScheduler
+from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm
 from dist_runtime.sweep import checks, layout, request
-from dist_runtime.sweep.planning import make_policy
 from dist_runtime.sweep.settings import Settings
 from dist_runtime.system import processes
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Shape:
+    layout: Layout
+    policy: Policy
+    summary: str
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A batch that has passed every check of ours."""
+    """A batch that has passed every check of ours. `rehearse` returns what the scheduler thinks of it."""
 
     batch: Batch
-    summary: str
-    submit: Callable[[], list[str]]
+    script: str
+    submit: Callable[[], Submission]
+    rehearse: Callable[[], str]
 
 
 class Target(Protocol):
-    @property
-    def scheduler(self) -> Scheduler: ...
+    def shape(self, settings: Settings) -> Shape: ...
 
-    def prepare(self, record: SweepRecord, settings: Settings, runs: list[Run]) -> Prepared: ...
+    def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared: ...
 
-    def on_walking_away(self, job_ids: list[str]) -> None: ...
+
+def target_of(record: SweepRecord, sweep: Sweep, scheduler: Scheduler) -> Target:
+    if isinstance(scheduler, LocalScheduler):
+        return LocalTarget(record, sweep, scheduler)
+    assert isinstance(scheduler, SlurmScheduler)
+    return SlurmTarget(record, sweep, scheduler)
 
 
 class SlurmTarget:
-    @functools.cached_property
-    def scheduler(self) -> SlurmScheduler:
-        return SlurmScheduler()
+    def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: SlurmScheduler) -> None:
+        self._record, self._sweep, self._scheduler = record, sweep, scheduler
 
-    def prepare(self, record: SweepRecord, settings: Settings, runs: list[Run]) -> Prepared:
-        shape = layout.plan_layout(settings)
-        arguments = _supervisor_arguments(record, runs)
-        asked = request.make_request(settings, shape, len(runs), record.sweep_dir, arguments)
-        batch = Batch(
-            shape,
-            make_policy(settings),
-            runs,
-            script.sbatch_arguments(asked),
-            checks.host_text(settings.exclude),
+    def shape(self, settings: Settings) -> Shape:
+        asked = layout.plan_layout(settings)
+        require_slurm()
+        return Shape(asked, _policy(settings), layout.describe(asked))
+
+    def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
+        place = request.Place(self._record, self._sweep.cwd, self._sweep.executable)
+        array = (batch.jobs, at_once)
+        asked = request.make_request(settings, batch.layout, array, place, _arguments(self._record, batch))
+
+        def rehearse() -> str:
+            with tempfile.TemporaryDirectory() as folder:
+                return self._scheduler.rehearse(asked, Path(folder, "rehearsal.sh"))
+
+        return Prepared(
+            replace(
+                batch,
+                sbatch_arguments=script.sbatch_arguments(asked),
+                exclude=checks.host_text(settings.exclude),
+                logs=(str(asked.logs.base), asked.logs.pattern),
+            ),
+            script.render(asked),
+            functools.partial(self._scheduler.submit, asked, self._record.script_file(batch.number)),
+            rehearse,
         )
-        submit = functools.partial(self.scheduler.submit, asked, record.script_file(batch.number), len(runs))
-        return Prepared(batch, layout.describe(shape), submit)
-
-    def on_walking_away(self, job_ids: list[str]) -> None:
-        arrays = sorted({job_id.partition("_")[0] for job_id in job_ids})
-        log.warning("The jobs go on without this process. To end them: scancel %s", " ".join(arrays))
 
 
 class LocalTarget:
-    def __init__(self) -> None:
-        self.scheduler = LocalScheduler()
+    def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: LocalScheduler) -> None:
+        self._record, self._sweep, self._scheduler = record, sweep, scheduler
 
-    def prepare(self, record: SweepRecord, settings: Settings, runs: list[Run]) -> Prepared:
+    def shape(self, settings: Settings) -> Shape:
         asked = layout.plan_layout(settings)
         gpus = _count_gpus() if asked.device == "cuda" else 0
-        shape = layout.fit_to_machine(asked, gpus, must_use_gpus=settings.device == "cuda")
-        summary = layout.describe(shape)
-        if shape != asked:
+        fitted = layout.fit_to_machine(asked, gpus, must_use_gpus=settings.device == "cuda")
+        summary = layout.describe(fitted)
+        if fitted != asked:
             found = f", where torch finds {gpus or 'no'} GPU{'s' * (gpus != 1)}" * (asked.device == "cuda")
             summary += f"; fitted to this machine{found}, from {layout.describe(asked)}"
         # A cluster's interface means nothing here, and there is no time limit to fit the notice to.
-        policy = replace(
-            make_policy(settings), network_interface=None, signal_delay_s=settings.signal_delay_s
-        )
-        batch = Batch(shape, policy, runs)
-        arguments = _supervisor_arguments(record, runs)
-        submit = functools.partial(self.scheduler.submit, batch, arguments, settings.submitit_folder)
-        return Prepared(batch, summary, submit)
+        policy = replace(_policy(settings), network_interface=None, signal_delay_s=settings.signal_delay_s)
+        return Shape(fitted, policy, summary)
 
-    def on_walking_away(self, job_ids: list[str]) -> None:
-        """Nothing goes on without us."""
+    def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
+        command = [self._sweep.executable, *_arguments(self._record, batch)]
+        submit = functools.partial(self._scheduler.submit, batch, command, settings.submitit_folder)
+        return Prepared(batch, "", submit, rehearse=str)
 
 
-def _supervisor_arguments(record: SweepRecord, runs: list[Run]) -> list[str]:
+def _policy(settings: Settings) -> Policy:
+    return Policy(
+        master_ports=checks.master_ports(settings),
+        network_interface=settings.network_interface,
+        rendezvous_timeout_s=settings.rendezvous_timeout_s,
+        preload=checks.preloaded(settings),
+        signal_delay_s=request.notice_s(settings),
+        max_num_timeout=settings.max_num_timeout,
+        max_restarts=settings.max_restarts,
+        hang_timeout_s=settings.hang_timeout_s,
+    )
+
+
+def _arguments(record: SweepRecord, batch: Batch) -> list[str]:
     entry = processes.entry_arguments("dist_runtime.node.supervisor")
-    return ["-u", *entry, str(record.sweep_dir), str(runs[0].index)]
+    return ["-u", *entry, str(record.sweep_dir), str(batch.number)]
 
 
 @functools.cache

@@ -1,38 +1,72 @@
-"""Waiting for runs: by their records, and by the scheduler for jobs that die without a word."""
+"""Waiting for runs: a live table on a terminal, and plain lines elsewhere."""
 
-from collections.abc import Iterator
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Collection
 
-from msgspec.structs import replace
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
-from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.status import RunStatus
-from dist_runtime.scheduler.interface import Scheduler
+from dist_runtime.sweep import display
+from dist_runtime.sweep.feeder import Feeder
+from dist_runtime.sweep.news import MANY_RUNS, News
+from dist_runtime.sweep.survey import RunView
 
+log = logging.getLogger(__name__)
 
-def watch(
-    record: SweepRecord, scheduler: Scheduler, job_ids: dict[int, str]
-) -> Iterator[tuple[int, RunStatus]]:
-    """Yields each run once, as it ends."""
-    waiting = dict(job_ids)
-    while waiting:
-        scheduler.pause()
-        # Asked first: whatever a job that is over by now has written, we read below.
-        ended = scheduler.ended(list(waiting.values()))
-        for index, job_id in list(waiting.items()):
-            status = record.run(index).read_status() or RunStatus("pending", job_id, job_id, attempts=[])
-            if status.state in ("pending", "running") and status.job_id in ended:
-                status = _abandoned(status, ended[status.job_id], scheduler.last_words(status.job_id))
-            if status.state in ("pending", "running"):
-                waiting[index] = status.job_id
-            else:
-                del waiting[index]
-                yield index, status
+_COUNTS_EVERY_S = 30
+_FEED_EVERY_S = 60
 
 
-def _abandoned(status: RunStatus, how: str, last_words: str) -> RunStatus:
-    before = f" (before that, {status.reason})" if status.reason else ""
-    logs = f" Its logs end with:\n{last_words}" if last_words else ""
-    if not last_words and not status.attempts and "FAILED" in how:
-        logs = " It wrote no log. Is the sweep folder on a file system that the nodes share?"
-    reason = f"job {status.job_id} {how} and left no result{before}.{logs}"
-    return replace(status, state="cancelled" if "CANCELLED" in how else "failed", reason=reason)
+def watch(feeder: Feeder, indices: Collection[int] | None = None) -> list[RunView]:
+    """Returns those runs, or all, once none is live. Meanwhile it submits what the site had no room for."""
+    console, survey, is_local = Console(), feeder.survey, feeder.survey.is_local
+    # A local run has the terminal to itself.
+    is_live = console.is_terminal and sys.stdout.isatty() and not is_local
+    news = News(tells_routine=not is_live, tells_restarts=not is_local)
+    pace = _Pace(feeder)
+    counted, counts = time.monotonic(), ""
+    with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
+        while True:
+            everything = survey.look(asking=survey.scheduler.is_due())
+            views = [view for view in everything if indices is None or view.index in indices]
+            for level, text in news.since_last(views):
+                if live:
+                    console.print(Text(text, "red" if level > logging.WARNING else "yellow"), soft_wrap=True)
+                else:
+                    log.log(level, "%s", text)
+            if live:
+                live.update(display.table(views, max(5, console.height - 6)), refresh=True)
+            if not any(view.is_live for view in views):
+                break
+            if not live and len(views) > MANY_RUNS and time.monotonic() - counted > _COUNTS_EVERY_S:
+                counted, before, counts = time.monotonic(), counts, display.counts(views)
+                if counts != before:
+                    log.info("%s", counts)
+            pace.feed_if_room(everything)
+            survey.scheduler.pause()
+    if not live:
+        log.info("%s", display.counts(views))
+    return views
+
+
+class _Pace:
+    """Ask for room again when jobs have ended, and else seldom: the user's other jobs count too."""
+
+    def __init__(self, feeder: Feeder) -> None:
+        self._feeder = feeder
+        self._tried = time.monotonic() if feeder.held_by else -float("inf")
+        self._most_queued = 0
+
+    def feed_if_room(self, views: list[RunView]) -> None:
+        if not any(view.is_unsubmitted for view in views):
+            return
+        queued = len({view.job_id for view in views if view.is_live and view.job_id})
+        self._most_queued = max(self._most_queued, queued)
+        room, waited_s = self._most_queued - queued, time.monotonic() - self._tried
+        if waited_s > (3 if room else _FEED_EVERY_S):
+            self._feeder.feed(max(room, 1) if self._feeder.held_by else sys.maxsize)
+            self._tried = time.monotonic()

@@ -70,6 +70,15 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def lives_since(pid: int, moment: float) -> bool:
+    """Whether the process that had this id at that moment is still there."""
+    try:
+        process = psutil.Process(pid)
+        return process.create_time() < moment + 2 and _is_alive(process)
+    except psutil.Error:
+        return False
+
+
 def describe_exit(status: int) -> str:
     """Words for an exit status in `subprocess`'s form."""
     if status >= 0:

@@ -1,7 +1,6 @@
 import contextlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from hydra.core.utils import JobReturn
 from hydra.errors import CompactHydraException
@@ -13,13 +12,10 @@ from omegaconf import DictConfig
 
 from dist_runtime.errors import Refusal
 
-if TYPE_CHECKING:
-    from dist_runtime.sweep.targets import Target
-
 
 class _DistLauncher(stock.BaseSubmititLauncher):
     @abstractmethod
-    def _make_target(self) -> "Target": ...
+    def _is_local(self) -> bool: ...
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         from dist_runtime.sweep.launch import SweepLauncher
@@ -27,7 +23,7 @@ class _DistLauncher(stock.BaseSubmititLauncher):
         super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
         with _refusals_without_traceback():
             self._sweep = SweepLauncher(
-                self._make_target(), hydra_context.config_loader, task_function, config
+                hydra_context.config_loader, task_function, config, is_local=self._is_local()
             )
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
@@ -36,17 +32,13 @@ class _DistLauncher(stock.BaseSubmititLauncher):
 
 
 class DistSlurmLauncher(_DistLauncher):
-    def _make_target(self) -> "Target":
-        from dist_runtime.sweep.targets import SlurmTarget
-
-        return SlurmTarget()
+    def _is_local(self) -> bool:
+        return False
 
 
 class DistLocalLauncher(_DistLauncher):
-    def _make_target(self) -> "Target":
-        from dist_runtime.sweep.targets import LocalTarget
-
-        return LocalTarget()
+    def _is_local(self) -> bool:
+        return True
 
 
 @contextlib.contextmanager

@@ -2,19 +2,18 @@
 
 import contextlib
 import itertools
-import os
 import random
 from collections import Counter
 
 import pytest
 
 from support import chaos, training, wait_for
+from support.chaos import FAULTS, SEED
 from support.interruptions import endings
 from support.lab import Lab
 from support.project import Project
 from support.ranks import values_of
 
-FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 4)), int(os.environ.get("CHAOS_SEED", 0))
 RUNS = 2 if FAULTS > 10 else 1
 NODES = [f"node0{number}" for number in range(1, 7)]
 KEYS = "nodes=2 ranks_per_node=2 partition=grace exclusive=true hang_timeout_s=20 max_restarts=20 max_num_timeout=1000"
@@ -26,7 +25,8 @@ def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
         0
     ]
     ended_by = Counter()
-    with Lab("--nodes", str(len(NODES))) as lab:
+    # No GPUs: SLURM 22.05 leaks them when a node dies just as its job is preempted.
+    with Lab("--nodes", str(len(NODES)), "--gpus", "0") as lab:
         thrower = chaos.Chaos(lab, random.Random(SEED))
         for number in itertools.takewhile(lambda _: thrower.kinds.total() < FAULTS, itertools.count()):
             with contextlib.closing(Project(tmp_path / str(number), "dist_slurm", lab.prefix)) as project:

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from support import wait_for
 from support.interruptions import TRAINS, endings, unbroken
 from support.project import NO_TORCH
 
@@ -71,16 +70,14 @@ def test_a_lost_node_is_left_behind_without_waiting_for_slurm(own_cluster, harm,
     sweep = project.sweep(f"{TWO_BY_TWO} exclude=node04", "+pauses=[6]", "+every=4")
     victim = project.await_reports(4, step=6)[2 * node]
     harm(lab, victim["host"], victim["pid"])
-    job_id = project.status().job_id
-    wait_for(lambda: victim["host"] in lab.excluded(job_id), "the requeue")
-    if harm is cut_link:  # SLURM holds the job until that node has answered, or its own timeout has passed
-        lab.run("scontrol", "update", f"NodeName={victim['host']}", "State=DOWN", "Reason=test")
     sweep.succeeds()
     assert project.values() == [unbroken(4)]
     assert endings(project) == ["node_failure", "completed"]
     lost, then = project.status().attempts
     assert (lost.failure.host, lost.lost_hosts) == (victim["host"], [victim["host"]])
     assert not {victim["host"], "node04"} & set(then.hosts)
+    assert sorted(lab.excluded(then.job_id)) == [victim["host"], "node04"]
+    assert "down" not in lab.run("sinfo", "-h", "-o", "%T")
 
 
 def test_a_run_whose_only_supervisor_is_killed_goes_on(cluster):

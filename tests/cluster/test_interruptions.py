@@ -54,7 +54,7 @@ def test_a_warned_run_redoes_no_step_and_ends_with_the_same_weights(lab, cluster
 def test_a_dead_node_costs_the_steps_since_the_last_save(own_cluster, node):
     lab, project = own_cluster("--nodes", "3")
     project.app(TRAINS)
-    sweep = project.sweep(TWO_BY_TWO, "+pauses=[6]", "+every=4")
+    sweep = project.sweep("nodes=2 gpus_per_node=2 device=cpu", "+pauses=[6]", "+every=4")
     project.await_reports(4, step=6)
     wait_for(lambda: project.status().attempts[0].saved_step == 4, "the periodic save")
     dead = project.status().attempts[0].hosts[node]
@@ -65,6 +65,8 @@ def test_a_dead_node_costs_the_steps_since_the_last_save(own_cluster, node):
     assert endings(project) == ["node_failure", "completed"]
     assert project.status().attempts[0].failure.host == dead
     assert project.reports(attempt=1)[0]["step"] == 5
+    assert lab.final_state(project.status().job_id) == "COMPLETED"
+    lab.run("srun", "--immediate=60", "--nodes=2", "--gres=gpu:4", "true")  # no GPU was leaked
 
 
 def test_scancel_saves_and_stays_cancelled(lab, cluster):

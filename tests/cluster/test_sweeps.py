@@ -189,7 +189,8 @@ def test_ctrl_c_leaves_the_jobs_running_and_says_so(lab, cluster):
         each for each in cluster.processes() if "app.py" in each.cmdline() and "python" in each.name()
     )
     launcher.send_signal(2)
-    assert f"scancel {cluster.status().job_id}" in sweep.fails()
+    assert f"dist-sweep cancel {cluster.path}/sweep" in sweep.fails()
+    assert "Traceback" not in sweep.output
     cluster.write("go", "")
     wait_for(lambda: cluster.status().state == "completed", "the run to finish by itself")
 

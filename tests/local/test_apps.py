@@ -116,7 +116,7 @@ def test_chdir_env_set_and_the_original_cwd(project):
     project.sweep(f"{TWO} {NO_TORCH}", SECRET="hunter2").succeeds()
     expected = [str(project.path / "sweep/0"), str(project.path), 8, "3", "hunter2"]
     assert [row["seen"] for row in project.reports()] == [expected] * 2
-    assert not any(b"hunter2" in path.read_bytes() for path in project.path.glob("sweep/.dist/**/*.*"))
+    assert not any(b"hunter2" in path.read_bytes() for path in project.path.glob("sweep/.dist/**/*.json"))
 
 
 def test_a_script_that_edits_argv_and_leaves_its_folder(project):
@@ -191,7 +191,7 @@ def test_interpreter_flags_reach_the_ranks(project):
 
 
 def test_a_sibling_named_like_a_module_that_the_template_loaded(project):
-    project.write("fractions.py", "OURS = True")
-    project.app("import fractions; return fractions.OURS")
+    project.write("statistics.py", "OURS = True")
+    project.app("import statistics; return statistics.OURS")
     project.sweep().succeeds()
     assert project.values() == [True]

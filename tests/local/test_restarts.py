@@ -1,6 +1,7 @@
 """Restarts in place and hangs, under dist_local."""
 
 import signal
+import uuid
 
 import pytest
 
@@ -148,7 +149,8 @@ def test_a_preload_that_does_not_import_fails_at_once(project):
 
 def test_the_record_holds_none_of_the_environment(project):
     project.app("raise ValueError", config="hydra: {job: {env_set: {TOKEN: '${oc.env:API_KEY}'}}}")
-    project.sweep(NO_TORCH, API_KEY="hunter2").fails()
+    secret = uuid.uuid4().hex
+    project.sweep(NO_TORCH, API_KEY=secret).fails()
     files = [path for path in project.path.glob("sweep/.dist/**/*") if path.is_file()]
     assert files
-    assert not any(b"hunter2" in path.read_bytes() for path in files)
+    assert not any(secret.encode() in path.read_bytes() for path in files)

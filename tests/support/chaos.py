@@ -1,6 +1,7 @@
 """Random faults, thrown at a sweep that runs on the lab."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import threading
@@ -9,7 +10,8 @@ from collections import Counter, defaultdict
 
 import psutil
 
-EPOCHS = 40
+FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 4)), int(os.environ.get("CHAOS_SEED", 0))
+EPOCHS = min(100, 6 * FAULTS)  # long enough to be hit several times
 
 APP = f"""
     from support import training

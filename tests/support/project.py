@@ -53,6 +53,7 @@ def main(cfg):
 {start}
 """
 
+DIST_SWEEP = os.path.join(os.path.dirname(sys.executable), "dist-sweep")
 IMPORTABLE = [str(ROOT / "tests/plugins"), str(ROOT / "tests")]
 GUARDED = 'if __name__ == "__main__":\n    main()'
 # Apps that never import torch start sooner without the template's import.
@@ -113,6 +114,20 @@ class Project:
 
     def python(self, *words, **env):
         return self.start(sys.executable, *words, **env)
+
+    def cli(self, *words, **env):
+        return self.start(DIST_SWEEP, *words, **env)
+
+    def runs(self, *words):
+        """As `dist-sweep status --json` has them."""
+        return json.loads(self.cli("status", "--json", *words).succeeds().splitlines()[-1])["runs"]
+
+    def states(self):
+        return [run["state"] for run in self.runs()]
+
+    def git(self, *words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        return subprocess.check_output(["git", "-C", self.path, *identity, *words], text=True).strip()
 
     def sweep_arguments(self, keys="", *overrides):
         """`keys` are launcher keys, without their prefix and separated by spaces."""

@@ -6,6 +6,8 @@ import pytest
 from dist_runtime.errors import Refusal, StartupError
 from dist_runtime.node.environment import placements
 from dist_runtime.rank.devices import choose_devices
+from dist_runtime.record.folder import SweepRecord
+from dist_runtime.scheduler import script
 from dist_runtime.sweep import checks, layout, request
 
 
@@ -18,7 +20,10 @@ def plan(**keys):
 
 
 def directives(**keys):
-    return request.make_request(settings(**keys), plan(**keys), 1, Path("/s"), []).directives
+    asked = request.make_request(
+        settings(**keys), plan(**keys), (1, 1), request.Place(SweepRecord(Path("/s")), "/", "python"), []
+    )
+    return {key: value for key, value in asked.directives.items() if value is not None}
 
 
 def devices_by_task(shape, node, visible):
@@ -184,3 +189,14 @@ def test_refusals(keys, message):
 def test_bad_master_port(port):
     with pytest.raises(Refusal, match="is no port"):
         checks.master_ports(settings(master_port=port))
+
+
+@pytest.mark.parametrize(
+    "option", ["wckey", "output", "open-mode", "nodes", "cpus-per-task", "job-name", "chdir"]
+)
+def test_any_directive_can_be_removed(option):
+    keys = {"ranks_per_node": 2, "additional_parameters": {option: None}}
+    place = request.Place(SweepRecord(Path("/s")), "/", "python")
+    text = script.render(request.make_request(settings(**keys), plan(**keys), (1, 1), place, []))
+    assert f"#SBATCH --{option}" not in text
+    assert "#SBATCH --time=60" in text

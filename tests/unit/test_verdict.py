@@ -14,8 +14,8 @@ from dist_runtime.scheduler.slurm_job import parse_view
 
 
 def attempt(ended_by, saved=None, first=1, **more):
-    steps = Steps(first, first, 0, 0, 0) if first else None
-    return Attempt("1", ["a", "b"], 0, ended_by=ended_by, saved_step=saved, steps=steps, **more)
+    steps = Steps(first, first, 0, 0, 0, 0) if first else None
+    return Attempt(0, "1", ["a", "b"], 0, ended_by=ended_by, saved_step=saved, steps=steps, **more)
 
 
 def crash(kind="kill", step=None, host="a", what="died", can_resume=True, **more):

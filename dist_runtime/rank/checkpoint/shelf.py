@@ -80,13 +80,9 @@ def step_of(checkpoint: Path) -> int:
 
 def read_manifest(checkpoint: Path) -> Manifest:
     try:
-        found = files.read(checkpoint / _MANIFEST, dict).get("format")
-        if isinstance(found, int) and found > FORMAT:
-            raise CheckpointError(
-                f"{checkpoint} has format {found}, and this version reads up to {FORMAT}. "
-                "Upgrade hydra-dist-launcher."
-            )
-        return files.read(checkpoint / _MANIFEST, Manifest)
+        return files.read_versioned(checkpoint / _MANIFEST, Manifest, FORMAT)
+    except files.NewerFormat as error:
+        raise CheckpointError(str(error)) from None
     except (OSError, files.DamagedRecord) as error:
         raise Damaged(str(error)) from None
 

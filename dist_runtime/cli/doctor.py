@@ -1,0 +1,122 @@
+"""`dist-sweep doctor`: what this site does to a job, and whether a small one works."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from dist_runtime.cli.opening import open_sweep
+from dist_runtime.errors import Refusal
+from dist_runtime.scheduler import site
+from dist_runtime.scheduler.commands import SlurmError
+from dist_runtime.scheduler.slurm import require_slurm
+from dist_runtime.sweep import display
+from dist_runtime.sweep.cancelling import cancel
+from dist_runtime.sweep.survey import RunView, Survey
+
+_DEFAULT_KEYS = ["nodes=2", "timeout_min=5", "max_restarts=0", "rendezvous_timeout_s=120", "name=dist-doctor"]
+_ADVICE = {
+    "No module named|No such file|not found": (
+        "The nodes cannot start this Python. Keep it on a shared file system, or set setup or python."
+    ),
+    "wrote no log": "Run doctor from a folder on a file system that the nodes share.",
+    "never arrived|cannot be reached|did not answer|[Gg]loo": (
+        "The nodes do not reach each other. Try network_interface=NAME, and ask about firewalls."
+    ),
+    "NCCL|nccl": "Run it again with NCCL_DEBUG=INFO, and try NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1.",
+}
+
+
+def describe_site() -> Iterator[tuple[str, str]]:
+    require_slurm()
+    try:
+        return findings(site.read_config(), site.read_partitions())
+    except SlurmError as error:
+        raise Refusal(f"SLURM does not answer ({error}). Try again later, or on a login node.") from None
+
+
+def findings(config: Mapping[str, str], partitions: list[dict[str, str]]) -> Iterator[tuple[str, str]]:
+    kill_wait = config.get("KillWait", "30 sec").replace("sec", "s")
+    yield "SLURM", config.get("SLURM_VERSION", "unknown version")
+    if config.get("JobRequeue") == "0":
+        yield "Requeue", "off by default. Our jobs ask for it, and submit a successor if that is refused"
+    else:
+        yield "Requeue", "allowed"
+    yield (
+        "Time to save",
+        f"{kill_wait} after scancel or a requeue (KillWait); signal_delay_s before a time limit",
+    )
+    yield "Preemption", f"{config.get('PreemptMode', 'OFF')} ({config.get('PreemptType', 'none')})"
+    for partition in partitions:
+        mode, grace_s = partition.get("PreemptMode", "OFF"), int(partition.get("GraceTime") or 0)
+        notice = f"{grace_s} s of notice" if grace_s else f"no notice, so a save must fit into {kill_wait}"
+        name = partition["PartitionName"] + " (default)" * (partition.get("Default") == "YES")
+        fate = "not preempted" if mode == "OFF" else f"preempted by {mode} with {notice}"
+        yield f"  {name}", f"at most {partition.get('MaxTime')}; {fate}"
+    if "qos" in config.get("PreemptType", ""):
+        yield "  QOS", "the QOS sets the mode and the notice here: see `sacctmgr show qos`"
+    longest = site.longest_array(config)
+    yield (
+        "Arrays",
+        f"up to {longest} jobs; larger sweeps are split"
+        if longest > 1
+        else "off; each job is submitted alone",
+    )
+    has_accounting = "slurmdbd" in config.get("AccountingStorageType", "")
+    yield (
+        "Accounting",
+        "on; at a submit limit, runs are fed in"
+        if has_accounting
+        else "off, which is fine: nothing needs sacct",
+    )
+
+
+def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
+    """Whether it worked, and what to say."""
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="dist-doctor-", dir=Path.cwd()))
+    except OSError as error:
+        raise Refusal(
+            f"This folder cannot be written ({error.strerror}). Run doctor where your sweeps will go."
+        ) from None
+    given = [
+        key if "hydra.launcher." in key else re.sub(r"^\+*", r"\g<0>hydra.launcher.", key) for key in keys
+    ]
+    fixed = ["hydra/launcher=dist_slurm", f"hydra.sweep.dir={folder.name}", "hydra.launcher.wait=false"]
+    defaults = [f"hydra.launcher.{key}" for key in (*_DEFAULT_KEYS, "snapshot=false")]
+    command = [sys.executable, "-m", "dist_runtime.cli.allreduce", "-m", *defaults, *given, *fixed]
+    submitted = subprocess.run(command, capture_output=True, text=True)
+    if submitted.returncode != 0:
+        shutil.rmtree(folder)
+        hint = (
+            "Give doctor the keys that your jobs need here, such as partition=NAME account=NAME, or nodes=1."
+        )
+        return False, f"{submitted.stderr.partition('Set the environment variable')[0].strip()}\n{hint}"
+    view = _await(open_sweep(str(folder)).survey, patience_s)
+    if view.state == "completed":
+        shutil.rmtree(folder, ignore_errors=True)
+        return True, str(view.result)
+    if view.is_live:
+        account = (
+            f"Cancelled after {patience_s:.0f} s, while still {view.state}: {view.reason or 'no reason'}."
+        )
+        return False, f"{account}\nTry another partition, or a longer --timeout. Its files are in {folder}"
+    account = display.explain(view, in_full=True)
+    advice = next((f"{advice}\n" for pattern, advice in _ADVICE.items() if re.search(pattern, account)), "")
+    return False, f"{account}\n{advice}Its files are in {folder}"
+
+
+def _await(survey: Survey, patience_s: float) -> RunView:
+    deadline = time.monotonic() + patience_s
+    try:
+        while (
+            view := survey.look(asking=survey.scheduler.is_due())[0]
+        ).is_live and time.monotonic() < deadline:
+            survey.scheduler.pause()
+    finally:
+        cancel(survey, [0])
+    return view

@@ -1,0 +1,172 @@
+"""The commands and their options."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+
+from dist_runtime.cli import logs as log_files
+from dist_runtime.cli.opening import Opened, choose, open_sweep, split_words
+from dist_runtime.cli.status import as_json
+from dist_runtime.errors import Refusal
+from dist_runtime.record import files
+from dist_runtime.sweep import cancelling, display, leaving
+from dist_runtime.sweep.survey import RunView
+
+_MOST_ROWS = 50
+_FOLDER = click.argument("folder", metavar="[DIR]", required=False)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (Refusal, files.DamagedRecord, PermissionError) as error:
+            click.echo(f"Error: {display.printable(str(error))}", err=True)
+            sys.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="hydra-dist-launcher")
+def main() -> None:
+    """Look after sweeps of dist_slurm and dist_local.
+
+    DIR is a sweep's folder, or one above it. By default it is the newest sweep below here.
+    """
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+
+
+@main.command()
+@_FOLDER
+@click.option("--json", "in_json", is_flag=True, help="Print every run and attempt as JSON.")
+@click.option(
+    "--all", "shows_all", is_flag=True, help=f"List every run, and not the {_MOST_ROWS} that matter most."
+)
+def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
+    """Show where each run stands."""
+    opened = open_sweep(folder)
+    views = opened.survey.look()
+    if in_json:
+        click.echo(json.dumps(as_json(opened, views)))
+        return
+    click.echo(display.printable(str(opened.survey.record.sweep_dir)))
+    console = Console(width=None if sys.stdout.isatty() else 1000)
+    console.print(display.table(views, len(views) if shows_all else _MOST_ROWS))
+    for problem in (*opened.problems, *(view.reason for view in views if view.is_damaged)):
+        click.echo(display.printable(problem), err=True)
+
+
+@main.command()
+@_FOLDER
+def wait(folder: str | None) -> None:
+    """Watch until no run is live, submitting what the site had no room for.
+
+    Exits with 0 if all runs completed, 1 if any failed, and 3 if the rest were cancelled.
+    """
+    _wait(open_sweep(folder))
+
+
+@main.command()
+@click.argument("words", metavar="[DIR] [RUN]", nargs=-1)
+@click.option("--rank", type=click.IntRange(min=0), default=0, help="Whose output to show (0).")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
+    """Print a run's output. By default the first that failed, or else the first that runs."""
+    opened, views = _chosen(words)
+    log_files.show(opened, log_files.most_telling(views), rank, follow)
+
+
+@main.command()
+@click.argument("words", metavar="[DIR] [RUN...]", nargs=-1)
+def cancel(words: tuple[str, ...]) -> None:
+    """End runs for good, by default all. Each saves first if there is time."""
+    opened, views = _chosen(words)
+    cancelled = cancelling.cancel(opened.survey, {view.index for view in views})
+    where = display.printable(str(opened.survey.record.sweep_dir))
+    click.echo(
+        f"Cancelled {len(cancelled)} of {len(views)} runs in {where}; {len(views) - len(cancelled)} had ended."
+    )
+
+
+@main.command()
+@click.argument("words", metavar="[DIR] [RUN...] [KEY=VALUE...]", nargs=-1)
+@click.option("--new-code", is_flag=True, help="Use the code as it is now, and not the sweep's copy.")
+@click.option("--wait", "waits", is_flag=True, help="Then wait, as `wait` does.")
+def resume(words: tuple[str, ...], new_code: bool, waits: bool) -> None:
+    """Submit again the runs that failed, were cancelled or were never submitted.
+
+    They go on from their checkpoints. KEY=VALUE changes a launcher key for them, such as timeout_min=600.
+    """
+    from dist_runtime.sweep import resuming, submitting
+    from dist_runtime.sweep.feeder import Feeder
+
+    folder, indices, changes = split_words(words)
+    opened = open_sweep(folder)
+    survey, feeder = opened.survey, Feeder(opened.survey, opened.sweep)
+    views = choose(survey.look(about_all=True), indices)
+    with leaving.quietly(survey):
+        if groups := resuming.replan(feeder, views, changes, new_code):
+            submitting.submit(feeder, groups)
+        else:
+            click.echo(f"Nothing to resume. {display.counts(views)}")
+    if waits or (survey.is_local and groups):
+        _wait(opened)
+    elif groups:
+        click.echo(leaving.farewell(survey))
+
+
+@main.command()
+@_FOLDER
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="By default DIR/report.html."
+)
+def report(folder: str | None, output: Path | None) -> None:
+    """Write a page with the results, a timeline per run and the goodput."""
+    from dist_runtime.cli.report import render
+
+    opened = open_sweep(folder)
+    output = output or opened.survey.record.sweep_dir / "report.html"
+    files.write_bytes(output, render(opened, opened.survey.look()).encode(errors="backslashreplace"))
+    click.echo(display.printable(str(output)))
+
+
+@main.command()
+@click.argument("keys", metavar="[KEY=VALUE...]", nargs=-1)
+@click.option(
+    "--timeout", type=click.FloatRange(min=1), default=600, help="Seconds to wait for the job (600)."
+)
+def doctor(keys: tuple[str, ...], timeout: float) -> None:
+    """Say what this site does, and run an all-reduce on two nodes.
+
+    KEY=VALUE sets a launcher key for that job, such as partition=gpu gpus_per_node=1.
+    """
+    from dist_runtime.cli.doctor import describe_site, try_all_reduce
+
+    for topic, finding in describe_site():
+        click.echo(f"{topic:<18} {finding}")
+    click.echo(f"{'All-reduce':<18} ", nl=False)
+    works, account = try_all_reduce(keys, timeout)
+    click.echo(display.printable(f"works: {account}" if works else f"failed\n{account}"))
+    sys.exit(0 if works else 1)
+
+
+def _chosen(words: tuple[str, ...]) -> tuple[Opened, list[RunView]]:
+    folder, indices, changes = split_words(words)
+    if changes:
+        raise Refusal(f"{changes[0]} is no folder and no run. Only resume and doctor take launcher keys.")
+    opened = open_sweep(folder)
+    return opened, choose(opened.survey.look(), indices)
+
+
+def _wait(opened: Opened) -> None:
+    from dist_runtime.sweep.feeder import Feeder
+    from dist_runtime.sweep.watch import watch
+
+    with leaving.quietly(opened.survey):
+        views = watch(Feeder(opened.survey, opened.sweep))
+    states = {view.state for view in views}
+    sys.exit(1 if "failed" in states or opened.problems else 3 if "cancelled" in states else 0)

@@ -1,0 +1,56 @@
+"""A sweep as `status --json` prints it. The keys are public, and so do not follow the record's."""
+
+from typing import Any
+
+from dist_runtime.cli.opening import Opened
+from dist_runtime.record.status import Attempt, Failure
+from dist_runtime.sweep import display
+from dist_runtime.sweep.survey import RunView
+
+
+def as_json(opened: Opened, views: list[RunView]) -> dict[str, Any]:
+    return {
+        "folder": str(opened.survey.record.sweep_dir),
+        "problems": [*opened.problems, *(view.reason for view in views if view.is_damaged)],
+        "runs": [_run(opened, view) for view in views],
+    }
+
+
+def _run(opened: Opened, view: RunView) -> dict[str, Any]:
+    plan, output_dir = opened.survey.plans.get(view.plan), opened.output_dir(view)
+    return {
+        "index": view.index,
+        "overrides": view.run.overrides,
+        "state": view.state,
+        "reason": view.reason,
+        "result": view.result,
+        "job_id": view.job_id,
+        "output_dir": output_dir and str(output_dir),
+        "step": display.step_of(view),
+        "commit": plan and plan.code.commit,
+        "dirty": plan and plan.code.is_dirty,
+        "attempts": [_attempt(view, attempt) for attempt in view.attempts],
+    }
+
+
+def _attempt(view: RunView, attempt: Attempt) -> dict[str, Any]:
+    return {
+        "job_id": attempt.job_id,
+        "nodes": attempt.hosts,
+        "started": attempt.started,
+        "ended": attempt.ended,
+        "ended_by": view.ending_of(attempt),
+        "first_step": attempt.steps and attempt.steps.first,
+        "last_step": attempt.steps and attempt.steps.last,
+        "saved_step": attempt.saved_step,
+        "cause": attempt.failure and _cause(attempt.failure),
+    }
+
+
+def _cause(failure: Failure) -> dict[str, Any]:
+    return {
+        "rank": failure.rank,
+        "node": failure.host,
+        "message": failure.headline,
+        "traceback": failure.traceback,
+    }

@@ -1,0 +1,67 @@
+"""SLURM's commands for a supervisor in a container that has none: the batch script runs them for it.
+
+A request is a file of NUL-ended words in a folder that only the user can enter. The answer is three files.
+"""
+
+import os
+import shlex
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from dist_runtime.record import files
+from dist_runtime.scheduler.commands import SlurmError
+from dist_runtime.scheduler.environment import JOB_PREFIXES, SITE_NAMES
+
+_LONGEST_S = 300
+
+STOP_LINES = ['kill -KILL "$dist_relay_pid"; wait "$dist_relay_pid" 2>/dev/null; rm -rf "$dist_relay"']
+
+
+def start_lines(prefix: Path) -> list[str]:
+    ours = " ".join(f"${{!{start}@}}" for start in (*JOB_PREFIXES, "SQUEUE_"))
+    return [
+        f'dist_relay={shlex.quote(str(prefix))}"$dist_job"',
+        'rm -rf "$dist_relay"; mkdir -m 700 "$dist_relay"',
+        "(",
+        "  trap '' TERM USR2",
+        f"  for name in {ours}; do",
+        f'    case $name in {"|".join(sorted(SITE_NAMES))}) ;; *) unset "$name" ;; esac',
+        "  done",
+        '  while [ -d "$dist_relay" ] && sleep 0.25; do for ask in "$dist_relay"/*.ask; do',
+        '    [ -e "$ask" ] || continue',
+        """    words=(); while IFS= read -r -d '' word; do words+=("$word"); done <"$ask"; rm "$ask\"""",
+        "    case ${words[0]} in",
+        '      squeue) SLURM_TIME_FORMAT=%s "${words[@]}" ;;',
+        '      scontrol | sbatch | scancel) "${words[@]}" ;;',
+        "      *) false ;;",
+        '    esac >"$ask.out" 2>"$ask.err"',
+        '    echo $? >"$ask.status"',
+        "  done; done",
+        ") &",
+        "dist_relay_pid=$!",
+    ]
+
+
+def run(folder: Path, command: Sequence[str], timeout_s: float | None) -> str:
+    ask = folder / f"{uuid.uuid4().hex}.ask"
+    files.write_bytes(ask, b"".join(os.fsencode(word) + b"\0" for word in command))
+    deadline = time.monotonic() + (timeout_s or _LONGEST_S)
+    while not (status := _answer(ask, "status")):
+        if time.monotonic() > deadline:
+            ask.unlink(missing_ok=True)
+            raise SlurmError(
+                f"{command[0]} is not on the PATH here, and the batch script did not run it for us"
+            )
+        time.sleep(0.02)
+    if status != "0":
+        raise SlurmError(_answer(ask, "err") or f"{command[0]} exited with status {status}")
+    return _answer(ask, "out")
+
+
+def _answer(ask: Path, part: str) -> str:
+    try:
+        return files.read_bytes(Path(f"{ask}.{part}")).decode(errors="replace").strip()
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,153 @@
+"""Every run uses the code as it was at submission."""
+
+import os
+
+import pytest
+
+from dist_runtime.errors import Refusal
+from dist_runtime.sweep import snapshot
+from support.project import NO_TORCH
+
+IMPORTS_EVERYTHING = """
+    import importlib.util, inspect, multiprocessing
+    if cfg.x == 0:
+        report()
+        wait_for_file("edited")
+    import doomed, helper, library, mapped, built
+    from package import part
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        spawned = pool.apply(in_worker)
+    data = [Path("data/rows.txt").read_text(), (Path(helper.__file__).parent / "data/rows.txt").read_text()]
+    modules = [module.VALUE for module in (doomed, helper, library, mapped, part)]
+    return ["OLD", cfg.value, cfg.extra.value, *modules, *spawned, inspect.getsource(helper)[9:12], built.VALUE, data]
+"""
+IN_WORKER = """
+    import __editable___mapped_finder
+
+    def in_worker():
+        import helper
+        return "OLD", helper.VALUE
+"""
+# As setuptools installs a package in editable mode.
+FINDER = """
+    import importlib.util, os, sys
+    MAPPING = {"mapped": os.environ["TEST_PROJECT"] + "/../checkout/mapped"}
+
+    class Finder:
+        def find_spec(name, *_):
+            return importlib.util.spec_from_file_location(name, MAPPING[name] + "/__init__.py") if name in MAPPING else None
+
+    sys.meta_path.append(Finder)
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    from support.project import Project
+
+    project = Project(tmp_path / "project")
+    yield project
+    project.close()
+
+
+@pytest.mark.parametrize("with_git", [True, False])
+def test_edits_after_submission_reach_no_run(project, with_git):
+    config = "{defaults: [{extra: one}, _self_], x: 0, value: OLD, hydra: {searchpath: ['pkg://library']}}"
+    project.app(IMPORTS_EVERYTHING, top=IN_WORKER, config=config)
+    project.write("__editable___mapped_finder.py", FINDER)
+    project.write(".gitignore", "data\nbuilt.py\nreports\ncommand-*")
+    project.write("data/rows.txt", "rows")
+    names = [
+        "doomed.py",
+        "helper.py",
+        "package/part.py",
+        "../lib/library/__init__.py",
+        "../checkout/mapped/__init__.py",
+    ]
+    sources = [project.write(name, 'VALUE = "OLD"') for name in (*names, "built.py")]
+    sources += [
+        project.write("../lib/library/extra/one.yaml", "value: OLD"),
+        project.path / "app.py",
+        project.path / "config.yaml",
+    ]
+    if with_git:
+        project.git("init", "-q")
+        project.git("add", "app.py")
+        project.git("commit", "-qm", "first")
+    sweep = project.sweep(
+        NO_TORCH, "x=0,1", PYTHONPATH=f"{project.path.parent}/lib:{project.env['PYTHONPATH']}"
+    )
+    project.await_reports(1)
+    for path in sources:
+        path.write_text(path.read_text().replace("OLD", "NEWER"))
+    (project.path / "doomed.py").unlink()
+    project.write("edited", "")
+    sweep.succeeds()
+    assert project.values() == [["OLD"] * 11 + ["NEWER" if with_git else "OLD", ["rows", "rows"]]] * 2
+    run = project.runs()[0]
+    assert (run["commit"], run["dirty"]) == (
+        (project.git("rev-parse", "HEAD"), True) if with_git else (None, False)
+    )
+
+
+def test_snapshot_false_uses_the_code_as_it_is(project):
+    project.app("import helper; (HERE / 'helper.py').write_text('VALUE = 22'); return helper.VALUE")
+    project.write("helper.py", "VALUE = 1")
+    project.sweep(f"snapshot=false {NO_TORCH}", "x=0,1").succeeds()
+    assert project.values() == [1, 22]
+    assert not (project.path / "sweep/.dist/code").exists()
+
+
+def listed(project):
+    listing = snapshot.list_code([str(project.path)], project.path / "sweep", project.path / "copy")
+    return listing, sorted(str(path.relative_to(project.path)) for path in listing.sizes)
+
+
+@pytest.mark.parametrize("with_git", [True, False])
+def test_what_is_code(project, with_git):
+    code = ["a.py", "conf/a.yaml", "small.json", ":odd name.py", "nested/b.py"]
+    never = [
+        "env/pyvenv.cfg",
+        "env/x.py",
+        "outputs/1/.hydra/config.yaml",
+        "outputs/1/x.py",
+        "sweep/x.py",
+        ".env",
+        "data/x.npy",
+    ]
+    for name in (*code, *never, "notes.txt", "ignored.py"):
+        project.write(name, "")
+    if with_git:
+        project.git("init", "-q")
+        project.git("init", "-q", "nested")
+        project.write(".gitignore", "data/\nignored.py")
+    assert listed(project)[1] == sorted(code + ([".gitignore", "notes.txt"] if with_git else ["ignored.py"]))
+
+
+def test_earlier_outputs_do_not_make_a_clean_commit_dirty(project):
+    project.write("a.py", "")
+    project.write("multirun/1/multirun.yaml", "")
+    project.git("init", "-q")
+    project.git("add", "a.py")
+    project.git("commit", "-qm", "first")
+    assert not listed(project)[0].code.is_dirty
+    project.write("a.py", "edited")
+    assert listed(project)[0].code.is_dirty
+
+
+def test_too_much_is_refused_with_the_big_files_named(project):
+    project.app("report()")
+    project.git("init", "-q")
+    os.truncate(project.write("weights.bin", ""), 50 * 10**9)
+    output = project.sweep(NO_TORCH).fails()
+    assert "weights.bin (50,000.0 MB)" in output
+    assert ".gitignore" in output
+    assert not (project.path / "sweep/.dist").exists()
+
+
+def test_too_many_files_are_refused(project, monkeypatch):
+    monkeypatch.setattr(snapshot, "MAX_FILES", 3)
+    for number in range(5):
+        project.write(f"many/{number}.py", "")
+    with pytest.raises(Refusal, match=r"many \(4 files\)"):
+        listed(project)

@@ -1,0 +1,42 @@
+import pytest
+
+from support.project import NO_TORCH
+
+COUNTS_COMPOSITIONS = """
+    from hydra._internal.config_loader_impl import ConfigLoaderImpl
+    compose = ConfigLoaderImpl.load_sweep_config
+    ConfigLoaderImpl.load_sweep_config = lambda *args, **kwargs: report(composed=True) or compose(*args, **kwargs)
+"""
+
+
+@pytest.mark.parametrize(("keys", "by_us"), [("", 1), ("ranks_per_node=${x}", 3)])
+def test_runs_are_composed_again_only_if_something_can_vary(project, keys, by_us):
+    project.app("pass", top=COUNTS_COMPOSITIONS, config="x: 1")
+    project.sweep(f"{keys} runs_per_job=3 {NO_TORCH}", "x=1,1,1").succeeds()
+    assert len(project.reports(composed=True)) == 3 + by_us
+    assert sorted(path.name for path in project.path.glob("sweep/[0-9]*")) == ["0", "1", "2"]
+
+
+def test_a_config_group_sets_launcher_keys_per_run(project):
+    project.app("return os.environ['WORLD_SIZE']", config="{defaults: [_self_, {model: small}], x: 0}")
+    for name, ranks in (("small", 1), ("large", 2)):
+        project.write(
+            f"model/{name}.yaml", f"# @package _global_\nhydra: {{launcher: {{ranks_per_node: {ranks}}}}}"
+        )
+    output = project.sweep(NO_TORCH, "x=1,2", "model=small,large").succeeds()
+    assert project.values() == ["1", "2", "1", "2"]
+    assert output.count("Layout of 2 runs") == 2
+
+
+def test_a_warning_where_hydra_stops_at_a_failed_batch(project):
+    project.app("assert cfg.x != 2")
+    output = project.sweep(NO_TORCH, "x=0,1,2,3,4", "hydra.sweeper.max_batch_size=2").fails()
+    assert "later batches are not submitted" in output
+    assert project.states() == ["completed", "completed", "failed", "completed"]
+
+
+def test_many_short_runs_share_one_template_and_get_fresh_ranks(project):
+    project.app("report(template=os.getppid(), pid=os.getpid()); assert cfg.x != 1; return cfg.x")
+    project.sweep(f"runs_per_job=3 {NO_TORCH}", "x=0,1,2,3").fails()
+    assert [row["status"] for row in project.returns()] == ["COMPLETED", "FAILED", "COMPLETED", "COMPLETED"]
+    assert [len({row[key] for row in project.reports()}) for key in ("template", "pid")] == [2, 4]

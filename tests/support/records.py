@@ -1,0 +1,42 @@
+"""The record of a sweep of any size, written without running it."""
+
+from dist_runtime.record import files
+from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.plan import (
+    FORMAT,
+    Author,
+    Batch,
+    Code,
+    Group,
+    Layout,
+    Pickled,
+    Plan,
+    Policy,
+    Run,
+    Submission,
+    Sweep,
+)
+from dist_runtime.record.status import Attempt, RunStatus
+
+
+def make_record(folder, runs, completed):
+    """Its runs are the elements of array 7."""
+    record, name = SweepRecord(folder), str(folder)
+    planned = [Run(index, [f"x={index}"], name, str(index), {}, []) for index in range(runs)]
+    layout, policy = Layout(1, 1, 1, 0, "cpu", None), Policy(None, None, 300, [], 120, None, None, None)
+    files.write(
+        record.sweep_file,
+        Sweep(FORMAT, "id", 0, name, False, "python", "", Pickled([]), [], name, "app", None, [], []),
+    )
+    files.write(record.plan_file(0), Plan(0, 0, Code([]), [Group({}, planned)]))
+    files.write(
+        record.batch_file(0), Batch(0, 0, Author("login", 1, 0), Code([]), layout, policy, 1, planned)
+    )
+    files.write(record.submission_file(0), Submission("7"))
+    for index in range(completed):
+        job_id = f"7_{index}"
+        attempt = Attempt(0, job_id, ["node01"], 1, 2, "completed")
+        record.run(index).write_status(
+            RunStatus(FORMAT, "completed", 0, job_id, job_id, [attempt], result=index)
+        )
+    return record

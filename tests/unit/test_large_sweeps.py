@@ -1,0 +1,87 @@
+"""Watching a sweep of any size, with a scheduler that answers what the test says."""
+
+import io
+import logging
+
+import pytest
+from rich.console import Console
+
+from dist_runtime.record import files
+from dist_runtime.record.folder import RunRecord
+from dist_runtime.record.results import summarise
+from dist_runtime.scheduler.interface import Queued
+from dist_runtime.sweep import display
+from dist_runtime.sweep.news import News
+from dist_runtime.sweep.survey import Survey
+from support.records import make_record
+
+
+class Answers:
+    def __init__(self, queue):
+        self.queue, self.questions = queue, 0
+
+    def look(self, jobs):
+        self.questions += 1
+        return self.queue
+
+
+@pytest.fixture
+def survey(tmp_path):
+    survey = Survey(make_record(tmp_path, runs=300, completed=200), is_local=False)
+    survey.scheduler = Answers({f"7_{index}": Queued("PENDING", "Priority") for index in range(201, 300)})
+    return survey
+
+
+def test_one_question_for_all_runs_and_ended_ones_are_read_once(survey, monkeypatch):
+    views = survey.look()
+    assert display.counts(views) == "300 runs: 200 completed, 99 pending, 1 failed"
+    assert (views[250].reason, survey.scheduler.questions) == ("Priority", 1)
+    monkeypatch.setattr(files, "read_bytes", None)
+    assert survey.look() == views
+
+
+def test_the_table_has_counts_and_the_rows_that_matter(survey):
+    console = Console(file=io.StringIO(), width=200)
+    console.print(display.table(survey.look(), most_rows=5))
+    lines = console.file.getvalue().splitlines()
+    assert len(lines) == 8
+    assert "job 7_200 is gone and left no result" in lines[-2]
+    assert "(295 not shown)" in lines[-1]
+
+
+def test_of_many_runs_only_trouble_is_news_and_only_once(survey):
+    survey.scheduler.queue |= {
+        "7_298": Queued("PENDING", "PartitionTimeLimit"),
+        "7_299": Queued("PENDING", "PartitionTimeLimit"),
+    }
+    news = News(tells_routine=True, tells_restarts=True)
+    (error, _), (warning, text) = news.since_last(survey.look())
+    assert (error, warning) == (logging.ERROR, logging.WARNING)
+    assert "Run #298 is pending for PartitionTimeLimit" in text
+    assert not list(news.since_last(survey.look()))
+
+
+def test_a_stale_file_handle_ends_no_run(survey, monkeypatch):
+    def stale(_self):
+        raise OSError(116, "Stale file handle")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecord, "read_status", stale)
+        assert survey.look()[0].is_live
+    assert survey.look()[0].state == "completed"
+
+
+def test_a_terminals_codes_are_shown_as_text():
+    assert display.printable("a\x1b[2J\udce9\né") == "a\\x1b[2J\\udce9\né"
+
+
+def test_results_as_json():
+    import numpy as np
+    import torch
+
+    assert summarise({"a": torch.ones(2), "b": (np.float32(0.5), float("inf"))}) == {
+        "a": [1, 1],
+        "b": [0.5, "Infinity"],
+    }
+    assert len(summarise(list(range(10**6)))) < 100
+    assert len(summarise(torch.zeros(10**6))) <= 200
