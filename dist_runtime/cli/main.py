@@ -75,7 +75,7 @@ def wait(folder: str | None) -> None:
 @click.option("--rank", type=click.IntRange(min=0), default=0, help="Whose output to show (0).")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
-    """Print a run's output. By default the first that failed, or else the first that runs."""
+    """Print a run's output. By default the first that failed, or else a running one."""
     opened, views = _chosen(words)
     log_files.show(opened, log_files.most_telling(views), rank, follow)
 

@@ -19,7 +19,7 @@ LARGE = int(os.environ.get("LARGE_SWEEP", 0))
 @pytest.mark.timeout(400 + 5 * LARGE)
 @pytest.mark.parametrize(("most", "runs"), [(101, LARGE)] if LARGE else [(3, 7), (0, 2)])
 def test_arrays_are_split_at_the_sites_limit(own_cluster, most, runs):
-    lab, project = own_cluster("--nodes", "2", "--set", f"MaxArraySize={most}")
+    _, project = own_cluster("--nodes", "2", "--set", f"MaxArraySize={most}")
     project.app(COUNTS)
     project.sweep(f"array_parallelism=10 {NO_TORCH}", f"x=range({runs})").succeeds()
     assert project.values() == sorted(row["x"] for row in project.reports()) == list(range(runs))
@@ -31,9 +31,8 @@ def test_runs_are_fed_in_at_a_submit_limit(own_cluster):
     lab.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=5")
     wait_for(
         lambda: (
-            "MaxSubmitJobsPU=5" in lab.run("scontrol", "show", "assoc_mgr", "flags=qos")
-            or "MaxSubmitJobsPU=5"
-            in lab.run("sh", "-c", "sbatch --test-only --wrap true 2>&1; scontrol show assoc_mgr")
+            "MaxSubmitJobsPU=5"
+            in lab.run("sh", "-c", "sbatch --test-only --wrap true; scontrol show assoc_mgr")
         ),
         "the limit",
     )

@@ -6,7 +6,7 @@ import pytest
 
 from dist_runtime.errors import Refusal
 from dist_runtime.sweep import snapshot
-from support.project import NO_TORCH
+from support.project import NO_TORCH, Project
 
 IMPORTS_EVERYTHING = """
     import importlib.util, inspect, multiprocessing
@@ -43,8 +43,6 @@ FINDER = """
 
 @pytest.fixture
 def project(tmp_path):
-    from support.project import Project
-
     project = Project(tmp_path / "project")
     yield project
     project.close()
