@@ -1,10 +1,14 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
 from support.lab import Lab, why_unavailable
 from support.project import Project
+
+# A shell starts its background commands deaf to Ctrl-C, and the apps under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -14,6 +14,7 @@ from dist_runtime.cli.opening import Opened, choose, open_sweep, split_words
 from dist_runtime.cli.status import as_json
 from dist_runtime.errors import Refusal
 from dist_runtime.record import files
+from dist_runtime.scheduler.slurm import require_slurm
 from dist_runtime.sweep import cancelling, display, leaving
 from dist_runtime.sweep.survey import RunView
 
@@ -25,7 +26,9 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
-        except (Refusal, files.DamagedRecord, PermissionError) as error:
+        except BrokenPipeError:
+            raise
+        except (Refusal, files.DamagedRecord, OSError) as error:
             click.echo(f"Error: {display.printable(str(error))}", err=True)
             sys.exit(2)
 
@@ -75,7 +78,7 @@ def wait(folder: str | None) -> None:
 @click.option("--rank", type=click.IntRange(min=0), default=0, help="Whose output to show (0).")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
-    """Print a run's output. By default the first that failed, or else a running one."""
+    """Print a run's output; by default that of the first to fail, or else of one that runs."""
     opened, views = _chosen(words)
     log_files.show(opened, log_files.most_telling(views), rank, follow)
 
@@ -166,6 +169,11 @@ def _wait(opened: Opened) -> None:
     from dist_runtime.sweep.feeder import Feeder
     from dist_runtime.sweep.watch import watch
 
+    if any(view.is_live for view in opened.survey.look(asking=False)):
+        if opened.problems:
+            raise Refusal(f"There is no telling when these runs end: {opened.problems[0]}")
+        if not opened.survey.is_local:
+            require_slurm()
     with leaving.quietly(opened.survey):
         views = watch(Feeder(opened.survey, opened.sweep))
     states = {view.state for view in views}

@@ -40,6 +40,8 @@ class Opened:
 
 def open_sweep(folder: str | None) -> Opened:
     record = SweepRecord(_find(Path(os.path.abspath(folder or "."))))
+    if folder is not None and record.sweep_dir in Path(os.path.abspath(folder)).parents:
+        raise Refusal(f"{folder} lies inside a sweep. Give {record.sweep_dir}, and then a run's number.")
     sweep: Sweep | DamagedRecord
     try:
         sweep = record.read_sweep()

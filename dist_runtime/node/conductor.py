@@ -30,7 +30,7 @@ from dist_runtime.node.tally import Tally
 from dist_runtime.node.watchdog import Watchdog
 from dist_runtime.rank.messages import Stop
 from dist_runtime.record import files, folder
-from dist_runtime.record.status import Failure
+from dist_runtime.record.status import EndedBy, Failure
 from dist_runtime.system import network
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ class Conductor:
         self._inquiry: asyncio.Task[None] | None = None
         self._ticked = self._noted = time.monotonic()
         self._dumps = 0
+        self._omen: EndedBy | None = None
 
     async def conduct(self) -> None:
         ports, lobby = self._post.batch.policy.master_ports, self._lobby
@@ -90,7 +91,9 @@ class Conductor:
     def _bound_the_wait(self) -> None:
         cause = self._tally.cause
         if self._tally.is_complete:
-            self._end_within(self._post.batch.policy.hang_timeout_s or _AFTER_FINISH_S)
+            patience_s = self._post.batch.policy.hang_timeout_s or _AFTER_FINISH_S
+            # The result must be on record before SLURM ends us, or the run would be done again.
+            self._end_within(BEAT_S if signal.SIGTERM in self._tally.signals else patience_s)
         elif cause is not None and cause.kind == "echo" and not self._tally.finished:
             self._end_within(_AFTER_ECHO_S)
         elif cause is not None:
@@ -113,9 +116,9 @@ class Conductor:
     async def _consult_record(self) -> None:
         tally, ledger = self._tally, self._ledger
         noted = ledger.status.attempts[-1]
-        if (noted.steps, noted.saved_step) != (tally.steps, tally.saved_step):
+        if (noted.steps, noted.saved_step, noted.omen) != (tally.steps, tally.saved_step, self._omen):
             progress = {"steps": tally.steps, "saved_step": tally.saved_step, "can_resume": tally.can_resume}
-            await asyncio.to_thread(ledger.note, **progress)
+            await asyncio.to_thread(ledger.note, omen=self._omen, **progress)
         if not tally.is_withdrawn and await asyncio.to_thread(ledger.is_withdrawn):
             tally.is_withdrawn = True
             self._lobby.broadcast(Stop())
@@ -186,7 +189,9 @@ class Conductor:
                 tally.signalled(number, host)
             case FromRank(rank, report, step):
                 tally.hear(rank, host, report, step)
-        if tally.signals.keys() != signals_before:
+        # The same signal again may have another cause: scancel during a GraceTime, for one.
+        is_repeated = isinstance(message, Notice) and member.hello.node_rank == member.hello.local_id == 0
+        if tally.signals.keys() != signals_before or is_repeated:
             # Have the ranks save at once, and meanwhile ask how long they have.
             self._lobby.broadcast(Stop())
             self._inquiry = asyncio.create_task(self._plan_stop())
@@ -202,6 +207,8 @@ class Conductor:
         else:
             seconds = self._post.batch.policy.signal_delay_s - _BEFORE_DEADLINE_S
         self._end_within(seconds)
+        self._omen = view.cause or ("preemption" if view.phase == "requeued" else None)
+        self._noted = -math.inf
         if seconds > 0:
             names = " and ".join(signal.Signals(number).name for number in signals)
             again = "; Ctrl-C again ends it now" if signal.SIGINT in signals else ""

@@ -13,6 +13,7 @@ from dist_runtime.node.meeting import never_arrived
 from dist_runtime.node.post import Post
 from dist_runtime.node.tally import Tally
 from dist_runtime.record import folder
+from dist_runtime.record.files import DamagedRecord
 from dist_runtime.record.plan import FORMAT, Run
 from dist_runtime.record.status import Attempt, RunStatus
 from dist_runtime.scheduler.interface import JobView
@@ -61,9 +62,10 @@ class Ledger:
         return False
 
     def open_attempt(self) -> None:
-        # An attempt that nobody closed went down with all of its nodes.
+        # An attempt that nobody closed was killed by SLURM, or went down with all of its nodes.
         earlier = [
-            seen if seen.ended_by else replace(seen, ended_by="node_failure") for seen in self.status.attempts
+            seen if seen.ended_by else replace(seen, ended_by=seen.omen or "node_failure")
+            for seen in self.status.attempts
         ]
         self.write(state="running", reason="", attempts=[*earlier, self._new_attempt()])
 
@@ -123,8 +125,13 @@ class Ledger:
 
     def write(self, **changes: object) -> None:
         self.status = replace(self.status, **changes)
-        if self._may_write():
+        if self._may_write() and not self._is_resumed_elsewhere():
             self.record.write_status(self.status)
+
+    def _is_resumed_elsewhere(self) -> bool:
+        with contextlib.suppress(DamagedRecord, OSError):
+            return (self.record.read_status() or self.status).plan > self._plan
+        return False
 
     def _new_attempt(self) -> Attempt:
         task = self._task

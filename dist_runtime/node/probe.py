@@ -10,6 +10,7 @@ import psutil
 
 from dist_runtime.node.messages import Stack
 from dist_runtime.rank import pulse
+from dist_runtime.system import processes
 
 _MAX_DUMP = 20_000
 _ANSWER_S = 2
@@ -43,7 +44,10 @@ class Probe:
         was_stopped = self.is_stopped
         self.take_dump()
         # Reading the stack of a thread that is running can crash the process, so a healthy one is spared.
-        self._signal(pulse.DUMP_ALL_THREADS if is_doomed or was_stopped else pulse.DUMP_MAIN_THREAD)
+        if self._pid is not None:
+            processes.signal_main_thread(
+                self._pid, pulse.DUMP_ALL_THREADS if is_doomed else pulse.DUMP_MAIN_THREAD
+            )
         if was_stopped:
             await asyncio.sleep(_HEAD_START_S)  # once it runs, the ranks that wait for it move on
             self._signal(signal.SIGCONT)

@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from dist_runtime.node.stacks import name_ranks
-from dist_runtime.rank.messages import Exited, Failed, Finished, Listening, Report, Saved, Stopped, Terminated
+from dist_runtime.rank.messages import (
+    Exited,
+    Failed,
+    Finished,
+    Listening,
+    Quit,
+    Report,
+    Saved,
+    Stopped,
+    Terminated,
+)
 from dist_runtime.record.status import Failure, Kind, Steps
 from dist_runtime.system.processes import describe_exit
 
@@ -26,6 +36,7 @@ class Tally:
     late_deaths: list[str] = field(default_factory=list)
     result: object = None
     is_withdrawn: bool = False  # by `dist-sweep cancel`
+    has_quit: bool = False
     is_listening: bool = False
     can_resume: bool = False
     steps: Steps | None = None
@@ -37,6 +48,8 @@ class Tally:
             case Finished(result):
                 self.finished.add(rank)
                 self.result = result if rank == 0 else self.result
+            case Quit():
+                self.has_quit = True
             case Stopped():
                 self.stopped.add(rank)
             case Failed(failure):
@@ -60,7 +73,9 @@ class Tally:
 
     @property
     def is_complete(self) -> bool:
-        return len(self.finished) == self.world_size
+        return len(self.finished) == self.world_size and not (
+            self.has_quit and signal.SIGTERM in self.signals
+        )
 
     @property
     def has_notice(self) -> bool:

@@ -7,6 +7,8 @@ import signal
 from collections import Counter
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from dist_runtime.node.tally import Tally
 from dist_runtime.record.plan import Policy
 from dist_runtime.record.status import Attempt, EndedBy, Failure, State
@@ -57,7 +59,8 @@ def what_ended(tally: Tally, view: JobView, *, is_attended: bool) -> tuple[Ended
         return ("preemption", None) if tally.stopped else ("crash", terminated)
     if signal.SIGUSR2 in tally.signals and not (failure and tally.finished):
         return "timeout", None
-    return "crash", failure
+    # An echo with no cause but a rank that returned early is the app's own bug.
+    return "crash", replace(failure, kind="exception") if failure and tally.finished else failure
 
 
 def what_follows(attempts: list[Attempt], policy: Policy) -> Verdict:

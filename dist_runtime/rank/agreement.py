@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _STOP, _SAVE, _MISSED, _ENDED = "stop", "save", "missed", "ended"
 _FOREVER = timedelta(days=20)  # the longest that torch's milliseconds hold
-_MISSES_ALLOWED = 1
 
 
 class UnequalCalls(RuntimeError):
@@ -42,7 +41,8 @@ class Agreement:
         self._patience_s, self._born = patience_s, time.monotonic()
         self._wants_stop = self._wants_save = self._needs_attention = False
         self._changed = threading.Condition()
-        self._round, self._misses = 0, 0
+        self._round = 0
+        self._absent: dict[int, int | None] = {}
         self._target: int | None = None
         self._is_underway = self._is_held = self._is_over = False
         # A connection of its own, because a waiting client blocks all other use of it.
@@ -133,25 +133,31 @@ class Agreement:
         self._await(number, None)
         if outcome != _MISSED:
             return
-        # One miss may be a long evaluation on one rank. The others then wait for it in their next
-        # collective, and the next round succeeds.
-        self._misses += self._store.check(["stop"])
-        if self._misses > _MISSES_ALLOWED:
-            raise UnequalCalls(self._explain(number))
-        log.warning("%s Going on for now.", self._explain(number))
+        # A rank that passes no boundary may be in a long evaluation. One that does is counting differently.
+        before, self._absent = self._absent, self._absentees(number)
+        is_unequal = any(
+            count is None or count != before[rank] for rank, count in self._absent.items() if rank in before
+        )
+        if is_unequal and self._store.check(["stop"]):
+            raise UnequalCalls(self._explain())
+        log.warning("%s Going on for now.", self._explain())
 
     def _settle(self, number: int, outcome: str) -> str:
         settled = self._store.compare_set(f"{number}/outcome", "", outcome).decode()
         self._store.compare_set(f"{number}/target", "", "0")  # wakes the threads if there is none yet
         return settled
 
-    def _explain(self, number: int) -> str:
+    def _absentees(self, number: int) -> dict[int, int | None]:
+        """The ranks that we waited for, and how many calls each had made."""
         counts = dict(stores.read_all(self._store, f"{number}/counts", tuple[int, int]))
         arrived = {self._rank, *stores.read_all(self._store, f"{number}/arrivals", int)}
-        absent = set(range(self._world_size)) - (
-            arrived if len(counts) == self._world_size else counts.keys()
+        present = arrived if len(counts) == self._world_size else counts.keys()
+        return {rank: counts.get(rank) for rank in range(self._world_size) if rank not in present}
+
+    def _explain(self) -> str:
+        others = ", ".join(
+            f"rank {rank} had made {count or 'none'}" for rank, count in list(self._absent.items())[:8]
         )
-        others = ", ".join(f"rank {rank} had made {counts.get(rank, 'none')}" for rank in sorted(absent)[:8])
         return (
             f"The ranks reach no common step: rank {self._rank} waited at its call {self.calls} of "
             f"should_stop() or Checkpointer.step(), while {others}. "

@@ -16,6 +16,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from dist_runtime.errors import StartupError
 from dist_runtime.record.plan import Code
 
 
@@ -33,15 +34,18 @@ class Frozen:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A spawned worker unpickles this before it imports anything of the app."""
-        return import_from, (Code(list(self.roots), self.copy),)
+        return import_from, (Code(list(self.roots), copy=self.copy),)
 
     def folder(self, path: str) -> str | None:
         return _twin_folder(self.copy, self.roots, os.path.abspath(path))
 
     def file(self, path: str) -> str | None:
-        folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
-        twin = self.folder(folder)
-        return f"{twin}/{name}" if twin and os.path.isfile(f"{twin}/{name}") else None
+        for folder, name in map(
+            os.path.split, [path, *([os.path.realpath(path)] if os.path.islink(path) else [])]
+        ):
+            if (twin := self.folder(folder)) and os.path.isfile(f"{twin}/{name}"):
+                return f"{twin}/{name}"
+        return None
 
 
 _active: Frozen | None = None
@@ -51,6 +55,10 @@ def import_from(code: Code) -> None:
     global _active
     if code.copy is None or _active is not None:
         return
+    if not os.path.isdir(code.copy):
+        raise StartupError(
+            f"The sweep's copy of the code, {code.copy}, is gone. Use `dist-sweep resume --new-code`."
+        )
     frozen = _active = Frozen(code.copy, tuple(code.roots))
     get_code, open_code = SourceFileLoader.get_code, io.open_code
     get_preparation_data = multiprocessing.spawn.get_preparation_data
@@ -79,9 +87,7 @@ def compose_from_copy() -> None:
 
     def source(provider: str, path: str) -> Any:
         is_package = path.startswith("pkg://")
-        place = (
-            _folder_of_package(path.removeprefix("pkg://")) if is_package else path.removeprefix("file://")
-        )
+        place = folder_of_package(path.removeprefix("pkg://")) if is_package else path.removeprefix("file://")
         if twin := place and frozen.folder(place):
             return from_folder(provider, twin)
         return (from_package if is_package else from_folder)(provider, path)
@@ -135,7 +141,7 @@ def _renamed(code: CodeType, filename: str) -> CodeType:
     return code.replace(co_filename=filename, co_consts=tuple(inner))
 
 
-def _folder_of_package(name: str) -> str | None:
+def folder_of_package(name: str) -> str | None:
     try:
         spec = importlib.util.find_spec(name.replace("/", "."))
     except (ImportError, ValueError):

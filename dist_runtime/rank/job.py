@@ -2,13 +2,16 @@
 
 import functools
 import os
+import signal
 import sys
+import traceback
 from typing import Any, NoReturn
 
 from dist_runtime.errors import Interrupted
 from dist_runtime.rank import link
 from dist_runtime.rank.app import Task
-from dist_runtime.rank.messages import Assignment
+from dist_runtime.rank.checkpoint import writers
+from dist_runtime.rank.messages import Assignment, Quit, Terminated
 from dist_runtime.rank.outcome import Outcome
 from dist_runtime.record import results
 
@@ -70,11 +73,22 @@ def _call(task: Task, config: Any) -> Any:
         supervisor = link.current()
         if supervisor is None or not (leaving.code in (None, 0) or supervisor.stopped_at):
             raise
+        if not supervisor.stopped_at and _is_from_a_handler(leaving):
+            supervisor.send(Terminated())
+            raise Interrupted from None
+        supervisor.send(Quit())
+    writers.wait_for_all()
     if (supervisor := link.current()) and supervisor.stopped_at:
         if supervisor.assignment.rank == 0:
             supervisor.send(supervisor.stopped_at)
         raise Interrupted
     return value
+
+
+def _is_from_a_handler(leaving: SystemExit) -> bool:
+    """The app has taken SIGTERM over from us, and answers it by exiting as if it had finished."""
+    handler = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
+    return any(frame.f_code is handler for frame, _ in traceback.walk_tb(leaving.__traceback__))
 
 
 def _store_result(assignment: Assignment, value: object) -> None:

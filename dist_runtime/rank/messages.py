@@ -47,6 +47,10 @@ class Finished(Struct, frozen=True, tag=True):
     result: Any = None
 
 
+class Quit(Struct, frozen=True, tag=True):
+    """The task function ends by `sys.exit(0)`, which is also how frameworks answer SIGTERM."""
+
+
 class Failed(Struct, frozen=True, tag=True):
     failure: Failure
 
@@ -78,4 +82,4 @@ class Exited(Struct, frozen=True, tag=True):
     was_idle: bool = False  # it had long passed no step boundary
 
 
-Report = Finished | Failed | Listening | Saved | Stopped | Terminated | Exited
+Report = Finished | Quit | Failed | Listening | Saved | Stopped | Terminated | Exited

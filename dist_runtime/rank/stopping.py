@@ -24,17 +24,21 @@ def should_stop(step: int | None = None) -> bool:
     Args:
         step: The steps done so far. A run that reaches its time limit goes on as long as this grows.
     """
-    global _was_answered
     agreement = _agreement or listen()
     step = None if step is None else int(step)
     pulse.own.beat(step)
     agreement.boundary()
-    if not agreement.must_stop:
-        return False
+    if agreement.must_stop:
+        answer(step)
+    return agreement.must_stop
+
+
+def answer(step: int | None) -> None:
+    """From here on the app is interrupted and not finished, however it leaves."""
+    global _was_answered
     _was_answered = True
     if supervisor := link.current():
         supervisor.stopped_at = Saved(step)
-    return True
 
 
 def was_answered() -> bool:

@@ -52,9 +52,11 @@ class Code(Struct, frozen=True):
     """The code that runs use."""
 
     roots: list[str]  # the folders that hold it, the app's own project first
+    config_dirs: list[str] = []  # those of the roots in which Hydra searches
     copy: str | None = None  # below this, each file has its own absolute path; None if it is not frozen
     commit: str | None = None
     is_dirty: bool = False
+    files: int = 0
 
 
 class Layout(Struct, frozen=True):
@@ -132,6 +134,7 @@ class Author(Struct, frozen=True):
     """The process that submits a batch."""
 
     host: str
+    uid: int
     pid: int
     at: float
 

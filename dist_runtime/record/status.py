@@ -59,6 +59,7 @@ class Attempt(Struct, frozen=True):
     started: float
     ended: float | None = None
     ended_by: EndedBy | None = None
+    omen: EndedBy | None = None  # what SLURM has announced, should it kill us before we close the attempt
     failure: Failure | None = None
     fallout: str = ""
     warning: str = ""  # the latest, about a long silence

@@ -6,9 +6,18 @@ import subprocess
 from dist_runtime.record.plan import Submission
 from dist_runtime.scheduler.environment import outside_any_job
 
+_TRANSIENT = re.compile(
+    "Socket timed out|Unable to contact slurm controller|temporarily un|Zero Bytes|Transport endpoint"
+    "|connection failure|printed no job id|timed out after"
+)
+
 
 class SlurmError(RuntimeError):
     """A command failed. The message is what it said."""
+
+    @property
+    def may_pass(self) -> bool:
+        return _TRANSIENT.search(str(self)) is not None
 
 
 def run(*command: str, timeout_s: float | None = 60) -> str:

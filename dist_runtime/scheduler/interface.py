@@ -27,7 +27,7 @@ class Scheduler(Protocol):
     def look(self, jobs: Mapping[str, tuple[Batch, Submission]]) -> dict[str, Queued] | None:
         """Those of the jobs that it still knows. None if it does not answer."""
 
-    def find(self, script: Path) -> Submission | None:
+    def find(self, script: Path, uid: int) -> Submission | None:
         """The job that was made of this script, if it is in the queue. Raises Unreachable."""
 
     def cancel(self, jobs: Mapping[str, Submission]) -> None: ...

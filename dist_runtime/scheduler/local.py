@@ -66,7 +66,7 @@ class LocalScheduler:
         alive = (job_id for job_id, (batch, _) in jobs.items() if batch.author in living or job_id in orphans)
         return dict.fromkeys(alive, Queued("PENDING")) | self._ended
 
-    def find(self, script: Path) -> Submission | None:
+    def find(self, script: Path, uid: int) -> Submission | None:
         return None
 
     def cancel(self, jobs: Mapping[str, Submission]) -> None:

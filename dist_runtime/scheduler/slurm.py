@@ -24,10 +24,6 @@ _OVER = {
 }  # fmt: skip
 # The sentence that follows these names is the same for limits that no waiting lifts.
 _SUBMIT_LIMIT = re.compile(r"\w*SubmitJob\w*")
-_TRANSIENT = re.compile(
-    "Socket timed out|Unable to contact slurm controller|temporarily un|Zero Bytes|Transport endpoint"
-    "|connection failure|printed no job id"
-)
 _IDS_PER_COMMAND = 1_000
 
 
@@ -65,7 +61,10 @@ class SlurmScheduler:
         clusters = sorted({submission.cluster for _, submission in jobs.values() if submission.cluster})
         try:
             answer = _squeue(
-                "--array", "--format=%i|%T|%r", *[f"--clusters={','.join(clusters)}"] * bool(clusters)
+                {batch.author.uid for batch, _ in jobs.values()},
+                "--array",
+                "--format=%i|%T|%r",
+                *[f"--clusters={','.join(clusters)}"] * bool(clusters),
             )
         except commands.SlurmError as error:
             if not self._is_unreachable:
@@ -80,9 +79,11 @@ class SlurmScheduler:
             if job_id in jobs
         }
 
-    def find(self, script: Path) -> Submission | None:
+    def find(self, script: Path, uid: int) -> Submission | None:
         try:
-            found = re.findall(rf"^(\d+)\|{re.escape(str(script))}$", _squeue("--format=%F|%o"), re.MULTILINE)
+            found = re.findall(
+                rf"^(\d+)\|{re.escape(str(script))}$", _squeue({uid}, "--format=%F|%o"), re.MULTILINE
+            )
         except commands.SlurmError as error:
             raise Unreachable(str(error)) from None
         return Submission(min(found, key=int)) if found else None
@@ -109,23 +110,23 @@ class SlurmScheduler:
                 commands.submission_in(answer)
             return answer
         except commands.SlurmError as error:
-            raise _meaning(str(error), request) from None
+            raise Unreachable(str(error)) if error.may_pass else _meaning(str(error), request) from None
 
     def _slowing(self, shortest_s: float, longest_s: float) -> float:
         """An interval that grows with the wait, and reaches its longest after ten minutes."""
         return min(longest_s, max(shortest_s, (time.monotonic() - self._started) * longest_s / 600))
 
 
-def _squeue(*options: str) -> str:
+def _squeue(users: set[int], *options: str) -> str:
     # By user and not by id: one id that SLURM has forgotten would fail the whole question.
-    return commands.run("squeue", "--noheader", "--all", "--states=all", f"--user={os.getuid()}", *options)
+    return commands.run(
+        "squeue", "--noheader", "--all", "--states=all", f"--user={','.join(map(str, users))}", *options
+    )
 
 
 def _meaning(error: str, request: script.Request) -> Exception:
     if limit := _SUBMIT_LIMIT.search(error):
         return AtLimit(limit[0])
-    if _TRANSIENT.search(error):
-        return Unreachable(error)
     if "job array specification" in error and request.is_array:
         with contextlib.suppress(commands.SlurmError, ValueError):
             return ArrayTooLong(site.longest_array(site.read_config()))

@@ -1,11 +1,16 @@
 """SLURM from inside a job. A signal never tells its cause, so we ask the controller."""
 
+import contextlib
+import functools
 import logging
 import os
+import re
 import shutil
 import signal
 import socket
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from dist_runtime.record.plan import Batch
@@ -20,6 +25,8 @@ log = logging.getLogger(__name__)
 _FIELDS = "State:|,Reason:|,RestartCnt:|,PreemptTime:|,EndTime:|"
 _ALIVE = {"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "SUSPENDED", "STOPPED"}
 _MOST_TRIALS = 8
+_USUAL_KILL_WAIT_S = 30
+_OUTAGE_S = 900
 
 
 def parse_view(line: str, restarts_at_start: int) -> JobView:
@@ -68,10 +75,23 @@ class SlurmJob:
     def view(self) -> JobView:
         question = ["squeue", "--noheader", "--states=all", f"--jobs={self.task.job_id}", "-O", _FIELDS]
         try:
-            return parse_view(self._run(*question, timeout_s=15), self._restarts)
+            view = parse_view(self._run(*question, timeout_s=15), self._restarts)
         except (commands.SlurmError, ValueError) as error:
             log.warning("SLURM does not say what is happening to this job (%s)", error)
             return JobView("unknown")
+        # Only we can carry such a job on, and SLURM is about to kill us.
+        if view.phase == "ending" and view.cause != "cancelled":
+            return replace(view, deadline=time.time() + self._kill_wait_s)
+        return view
+
+    @functools.cached_property
+    def _kill_wait_s(self) -> int:
+        with contextlib.suppress(commands.SlurmError):
+            if found := re.search(
+                r"^KillWait += (\d+)", self._run("scontrol", "show", "config"), re.MULTILINE
+            ):
+                return int(found[1])
+        return _USUAL_KILL_WAIT_S
 
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         def fits(some: list[str]) -> bool:
@@ -99,7 +119,7 @@ class SlurmJob:
         refusal = None
         try:
             # Plain `requeue` would bring a cancelled job back. This form exits 0 whether or not it acts.
-            self._run("scontrol", "requeue", "Incomplete", self.task.job_id)
+            self._insist("scontrol", "requeue", "Incomplete", self.task.job_id)
         except commands.SlurmError as error:
             refusal = error
         view = self.view()
@@ -117,7 +137,7 @@ class SlurmJob:
     def give_way(self, successor: str) -> None:
         for command in (("scontrol", "release", successor), ("scancel", self.task.job_id)):
             try:
-                self._run(*command)
+                self._insist(*command)
             except commands.SlurmError as error:
                 log.warning("`%s` failed: %s", " ".join(command), error)
 
@@ -141,6 +161,18 @@ class SlurmJob:
             *([] if self._array_index is None else [f"--array={self._array_index}"]),
             *([f"--exclude={_exclusion(batch, avoided)}"] if avoided else []),
         ]
+
+    def _insist(self, *command: str) -> None:
+        """For commands that are safe to repeat: an outage of the controller must not lose the run."""
+        deadline = time.monotonic() + _OUTAGE_S
+        while True:
+            try:
+                self._run(*command)
+                return
+            except commands.SlurmError as error:
+                if not error.may_pass or time.monotonic() > deadline:
+                    raise
+                time.sleep(3)
 
     def _run(self, *command: str, timeout_s: float | None = 60) -> str:
         if shutil.which(command[0]) is None and self._relay_dir.is_dir():

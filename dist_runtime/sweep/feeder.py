@@ -11,6 +11,7 @@ import socket
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable, Collection
 
 from dist_runtime.errors import Refusal
 from dist_runtime.record import files
@@ -23,7 +24,7 @@ from dist_runtime.sweep.targets import Prepared, Target, target_of
 
 log = logging.getLogger(__name__)
 
-_PAUSES_S = (1, 2, 4, 8, 15, 30, 60, 60)
+_PAUSES_S = (1, 2, 4, 8, 15)
 
 
 def prepare(target: Target, group: Group, code: Code, jobs: int = 1) -> Prepared:
@@ -40,13 +41,14 @@ class Feeder:
         self._longest_array = self._room = sys.maxsize
         self._number = 0
         self.submitted: list[tuple[Batch, Submission]] = []
+        self.in_doubt: Prepared | None = None  # its sbatch may or may not have made a job
         self.held_by = ""  # why some runs are left
 
-    def feed(self, room: int = sys.maxsize) -> None:
+    def feed(self, room: int = sys.maxsize, only: Collection[int] | None = None) -> None:
         """Submit the runs that are not. `room` is a guess at how many more jobs the site takes."""
         next_number = max(self._record.numbers("batches"), default=-1) + 1  # first, so that a rival collides
         views = self.survey.look(asking=False)
-        left = [view for view in views if view.is_unsubmitted]
+        left = [view for view in views if view.is_unsubmitted and (only is None or view.index in only)]
         if left and self.survey.problems:
             raise Refusal(
                 f"Nothing is submitted, since it could double a run: {min(self.survey.problems.values())}"
@@ -56,10 +58,15 @@ class Feeder:
         for view in left:
             groups[id(self.survey.group_of(view))].append(view)
         try:
+            if self.in_doubt is not None:
+                with contextlib.suppress(ArrayTooLong):  # its runs come back as not submitted
+                    self._conclude(self.in_doubt, self._insist)
             for members in groups.values():
                 self._feed_group(members)
         except AtLimit as limit:
             self.held_by = f"the site's limit {limit}"
+        except Unreachable as error:
+            self.held_by = f"a controller that does not answer ({error})"
         except FileExistsError:
             self.held_by = "another process, which is submitting them"
 
@@ -84,37 +91,44 @@ class Feeder:
                 self._room = draft.jobs // 2
 
     def _submit(self, prepared: Prepared) -> None:
-        batch = prepared.batch
-        files.write(self._record.batch_file(batch.number), batch, exclusive=True)
+        files.write(self._record.batch_file(prepared.batch.number), prepared.batch, exclusive=True)
         try:
-            submission = self._insist(prepared)
+            self._conclude(prepared, lambda _: prepared.submit())
+        except Unreachable as error:
+            log.warning("sbatch failed, which may pass: %s", error)
+            self._conclude(prepared, self._insist)
+        self._number += 1
+
+    def _conclude(self, prepared: Prepared, submit: Callable[[Prepared], Submission]) -> None:
+        number, self.in_doubt = prepared.batch.number, prepared
+        try:
+            submission = submit(prepared)
         except (AtLimit, ArrayTooLong, Refusal):
-            for path in (self._record.script_file(batch.number), self._record.batch_file(batch.number)):
+            self.in_doubt = None
+            for path in (self._record.script_file(number), self._record.batch_file(number)):
                 path.unlink(missing_ok=True)
             raise
-        except Unreachable as error:
-            raise Refusal(
-                f"SLURM does not answer ({error}). When it does, `dist-sweep resume` submits what is missing."
-            ) from None
-        files.write(self._record.submission_file(batch.number), submission)
-        self.submitted.append((batch, submission))
-        self._number += 1
+        self.in_doubt = None
+        files.write(self._record.submission_file(number), submission)
+        self.submitted.append((prepared.batch, submission))
 
     def _insist(self, prepared: Prepared) -> Submission:
         """After a timeout the job may exist, so only an answer from the queue allows another try."""
-        try:
-            return prepared.submit()
-        except Unreachable as error:
-            log.warning("sbatch failed, which may pass: %s", error)
-            failure = error
+
+        def again() -> Submission:
+            script = self._record.script_file(prepared.batch.number)
+            return self.survey.scheduler.find(script, os.getuid()) or prepared.submit()
+
         for pause_s in _PAUSES_S:
             time.sleep(pause_s)
             with contextlib.suppress(Unreachable):
-                script = self._record.script_file(prepared.batch.number)
-                return self.survey.scheduler.find(script) or prepared.submit()
-        raise failure
+                return again()
+        return again()
 
 
 def _draft(target: Target, settings: Settings, runs: list[Run], number: int, plan: int, code: Code) -> Batch:
-    shape, author = target.shape(settings), Author(socket.gethostname(), os.getpid(), time.time())
+    shape, author = (
+        target.shape(settings),
+        Author(socket.gethostname(), os.getuid(), os.getpid(), time.time()),
+    )
     return Batch(number, plan, author, code, shape.layout, shape.policy, settings.runs_per_job, runs)

@@ -65,7 +65,7 @@ class SweepLauncher:
         if self._hydra.launcher.dry_run:
             self._rehearse(groups)
             return [returns.RunReturn(self._planner, self._sweep, each, "none") for each in planned]
-        with leaving.quietly(self._survey):
+        with leaving.quietly(self._survey, sweepers.cost_of_leaving(self._hydra.sweeper)):
             views = self._commit(groups)
             self._run_folders = run_folders
             if self._waits:
@@ -113,7 +113,9 @@ class SweepLauncher:
 
     def _list_code(self) -> snapshot.Listing:
         copy = self._record.code_dir(self._sweep.id) if self._hydra.launcher.snapshot else None
-        return snapshot.list_code(sources.find_roots(self._sweep), self._record.sweep_dir, copy)
+        return snapshot.list_code(
+            sources.find_code(self._sweep, self._hydra.runtime.config_sources), self._record.sweep_dir, copy
+        )
 
     def _create_record(self) -> Code:
         pickled = capture.pickle_task(self._task) if isinstance(self._sweep.app, Pickled) else None
@@ -130,7 +132,7 @@ class SweepLauncher:
         log.info("Code: %s", listing.summary)
         if self._sweep.is_local and not self._hydra.launcher.wait:
             log.info("dist_local runs in this process, so it ignores wait=false")
-        elif self._waits and not self._sweep.is_local:
+        elif self._waits and not (self._sweep.is_local or sweepers.cost_of_leaving(self._hydra.sweeper)):
             log.info(
                 "You can leave with Ctrl-C, and come back with:%s",
                 leaving.next_commands(self._survey, "wait"),

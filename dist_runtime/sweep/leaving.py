@@ -40,7 +40,7 @@ def farewell(survey: Survey) -> str:
 
 
 @contextlib.contextmanager
-def quietly(survey: Survey) -> Iterator[None]:
+def quietly(survey: Survey, caveat: str = "") -> Iterator[None]:
     """Turn Ctrl-C, a hang-up and SIGTERM into a farewell and an exit status."""
 
     def leave(number: int, _frame: object) -> None:
@@ -54,7 +54,7 @@ def quietly(survey: Survey) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as left:
-        log.warning("%s", farewell(survey))
+        log.warning("%s", f"{farewell(survey)}\n{caveat}".rstrip())
         raise SystemExit(128 + (left.args[0] if isinstance(left, _Left) else signal.SIGINT)) from None
     finally:
         for number, handler in before.items():

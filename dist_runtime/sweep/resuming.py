@@ -33,6 +33,9 @@ def replan(feeder: Feeder, views: list[RunView], changes: Sequence[str], new_cod
         why = min(survey.problems.values(), default="the scheduler cannot be asked from here just now")
         raise Refusal(f"Nothing is resumed, since it could double a live run: {why}")
     chosen = [view for view in views if _may_resume(survey, view)]
+    # Under their own plan, only one job can claim each, whoever else is submitting them just now.
+    as_planned = [view for view in chosen if view.is_unsubmitted and not (changes or new_code)]
+    chosen = [view for view in chosen if not view.is_unsubmitted or changes or new_code]
     changed, by_code = _parse(changes), dict[str | None, tuple[Code, dict[int, Group]]]()
     for view in chosen:
         code, old = survey.plans[view.plan].code, survey.group_of(view)
@@ -42,8 +45,11 @@ def replan(feeder: Feeder, views: list[RunView], changes: Sequence[str], new_cod
         groups[id(old)].runs.append(view.run)
     plans = [(code, list(groups.values())) for code, groups in by_code.values()]
     for code, its_groups in plans:
+        if not new_code:
+            snapshot.check_whole(code)
         submitting.check(feeder.target, its_groups, code, ask_scheduler=True)
     for view in chosen:
+        survey.record.run(view.index).cancel(view.plan)  # should a job of the old plan yet turn up
         if view.is_damaged:
             status = RunStatus(FORMAT, "failed", view.plan, view.first_job_id, view.first_job_id, [])
             survey.record.run(view.index).write_status(status)
@@ -55,7 +61,11 @@ def replan(feeder: Feeder, views: list[RunView], changes: Sequence[str], new_cod
             raise Refusal(
                 "Another process is submitting runs of this sweep. Look at `status`, and try again."
             ) from None
-    return [group for _, its_groups in plans for group in its_groups]
+    left: dict[int, Group] = {}
+    for view in as_planned:
+        group = survey.group_of(view)
+        left.setdefault(id(group), Group(group.keys, [])).runs.append(view.run)
+    return [*left.values(), *(group for _, its_groups in plans for group in its_groups)]
 
 
 def _may_resume(survey: Survey, view: RunView) -> bool:
@@ -77,7 +87,7 @@ def _todays(survey: Survey, sweep: Sweep, old: Code) -> Code:
     if isinstance(sweep.app, Pickled):
         log.warning("The task function itself was pickled and stays as it was; what it imports is today's")
     copy = survey.record.code_dir(secrets.token_hex(6)) if old.copy else None
-    listing = snapshot.list_code(old.roots, survey.record.sweep_dir, copy)
+    listing = snapshot.list_code(old, survey.record.sweep_dir, copy)
     log.info("Code: %s", listing.summary)
     return listing.make()
 
@@ -107,5 +117,7 @@ def _parse(changes: Sequence[str]) -> dict[str, Any]:
 
 
 def _merged(keys: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
-    options = {**keys.get("additional_parameters", {}), **(changed.get("additional_parameters") or {})}
+    if not isinstance(changed.get("additional_parameters", {}), dict):
+        raise Refusal("Name the sbatch option to change: additional_parameters.NAME=VALUE.")
+    options = {**keys.get("additional_parameters", {}), **changed.get("additional_parameters", {})}
     return {**keys, **changed, "additional_parameters": options}

@@ -1,5 +1,6 @@
 """One copy of the app's code and configs, which every run and attempt of a plan uses."""
 
+import itertools
 import os
 import shutil
 from collections import Counter
@@ -20,6 +21,7 @@ class Listing:
 
     code: Code
     sizes: dict[Path, int]
+    links: set[Path]
 
     @property
     def summary(self) -> str:
@@ -37,12 +39,17 @@ class Listing:
 
     def make(self) -> Code:
         try:
-            if self.code.copy and self.sizes:  # a private project stays private in a shared sweep folder
-                Path(self.code.copy).mkdir(os.stat(self.code.roots[0]).st_mode | 0o700, parents=True)
+            if self.code.copy:  # a private project stays private in a shared sweep folder
+                mode = os.stat(self.code.roots[0]).st_mode if self.code.roots else 0o777
+                Path(self.code.copy).mkdir(mode | 0o700, parents=True)
             for path in self.sizes:
                 twin = Path(f"{self.code.copy}{path}")
                 twin.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, twin)
+            for link in self.links:
+                twin = Path(f"{self.code.copy}{link}")
+                twin.parent.mkdir(parents=True, exist_ok=True)
+                twin.symlink_to(os.path.relpath(link.resolve(), link.parent))
         except OSError as error:
             shutil.rmtree(str(self.code.copy), ignore_errors=True)
             raise Refusal(
@@ -51,24 +58,39 @@ class Listing:
         return self.code
 
 
-def list_code(roots: list[str], sweep_dir: Path, copy: Path | None) -> Listing:
+def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
     """With no `copy`, it only notes the commit."""
+    roots, sweep_dir = list(found.roots), sweep_dir.resolve()
+    walks = [sources.code_files(Path(root), sweep_dir) for root in roots]
+    walks += [sources.config_files(Path(folder), sweep_dir) for folder in found.config_dirs]
     sizes: dict[Path, int] = {}
+    links: set[Path] = set()
     total = 0
-    for path in (
-        path for root in roots if copy for path in sources.code_files(Path(root), sweep_dir.resolve())
-    ):
-        if path not in sizes:
+    for path in itertools.chain.from_iterable(walks if copy else []):
+        if path.is_dir():
+            links.add(path)
+            if (target := str(path.resolve())) not in roots:
+                roots.append(target)
+                walks.append(sources.code_files(Path(target), sweep_dir))
+        elif path not in sizes:
             sizes[path] = path.stat().st_size
             total += sizes[path]
         if total > MAX_BYTES or len(sizes) > MAX_FILES:
             raise _too_large(sizes)
     top = sources.git_top(Path(roots[0])) if roots else None
-    commit = top and sources.git(top, "rev-parse", "HEAD")
+    commit = sources.git(top, "rev-parse", "HEAD") if top else None
     is_dirty = top is not None and _is_dirty(top, sizes)
-    return Listing(
-        Code(roots, str(copy) if copy else None, commit.strip() if commit else None, is_dirty), sizes
+    code = Code(
+        roots, found.config_dirs, str(copy) if copy else None, commit and commit.strip(), is_dirty, len(sizes)
     )
+    return Listing(code, sizes, links)
+
+
+def check_whole(code: Code) -> None:
+    """Scratch file systems purge old files, and a run would take today's in place of those."""
+    walked = os.walk(code.copy) if code.copy else []
+    if sum(len(names) for folder, _, names in walked if not folder.endswith("__pycache__")) < code.files:
+        raise Refusal(f"The sweep's copy of the code, {code.copy}, has lost files. Resume with --new-code.")
 
 
 def _is_dirty(top: Path, copied: dict[Path, int]) -> bool:

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import dist_runtime
-from dist_runtime.record.plan import Replay, Sweep
+from dist_runtime.rank.frozen import folder_of_package
+from dist_runtime.record.plan import Code, Replay, Sweep
 
 # Without git, these are code. The second kind may as well be data, and counts only while it is small.
 _SOURCE = {".py", ".pyi", ".yaml", ".yml"}
@@ -19,19 +21,18 @@ _NOT_CODE_IF_IT_HOLDS = {".hydra", ".dist", ".submitit", "multirun.yaml", "pyven
 _NEVER = {".git", ".env", "__pycache__", *_NOT_CODE_IF_IT_HOLDS}
 
 
-def find_roots(sweep: Sweep) -> list[str]:
+def find_code(sweep: Sweep, config_sources: list[Any]) -> Code:
     """The app's project, and the user's other folders that imports and configs come from."""
     ours = Path(dist_runtime.__file__).resolve().parents[1]
-    searched = [
-        path.removeprefix("file://")
-        for _, path in sweep.search_path
-        if "://" not in path.removeprefix("file://")
-    ]
+    places: Iterator[str | None] = (
+        folder_of_package(each.path) if each.schema == "pkg" else each.path for each in config_sources
+    )
+    searched = [path for place in places if place and _is_the_users(path := Path(place).resolve())]
     others = (Path(entry).resolve() for entry in (*sys.path, *searched, *_editable_packages()))
     roots = [path for path in others if _is_the_users(path) and path != ours]
     if isinstance(sweep.app, Replay) and not _is_installed(home := Path(sweep.app.import_root).resolve()):
         roots.insert(0, git_top(home) or home)
-    return list(dict.fromkeys(map(str, roots)))
+    return Code(list(dict.fromkeys(map(str, roots))), list(map(str, searched)))
 
 
 def git_top(folder: Path) -> Path | None:
@@ -53,23 +54,32 @@ def git(folder: Path, *arguments: str, given: str = "") -> str | None:
     return os.fsdecode(done.stdout) if done.returncode == 0 else None
 
 
-def code_files(root: Path, sweep_dir: Path) -> Iterator[Path]:
-    """Level by level, so that git is asked once for each, and nothing that it ignores is entered."""
-    has_git = git_top(root) is not None
+def config_files(folder: Path, sweep_dir: Path) -> Iterator[Path]:
+    """Whatever git says of them: a config that is left out would change the run in silence."""
+    found = code_files(folder, sweep_dir, heeds_git=False)
+    return (path for path in found if path.suffix in (".yaml", ".yml") or path.is_dir())
+
+
+def code_files(root: Path, sweep_dir: Path, heeds_git: bool = True) -> Iterator[Path]:
+    """Files, and links to folders of code.
+
+    Level by level, so that git is asked once for each, and nothing that it ignores is entered.
+    """
+    has_git = heeds_git and git_top(root) is not None
     level = [(root, _entries(root))]
     while level:
         entries = [entry for _, listed in level for entry in listed if entry.name not in _NEVER]
         level = []
         for entry in _unignored(root, entries) if has_git else filter(_may_be_code, entries):
             path = Path(entry.path)
-            if entry.is_file():
+            if entry.is_file() or (entry.is_symlink() and _leads_to_code(path)):
                 yield path
             elif entry.is_dir(follow_symlinks=False) and path != sweep_dir:
                 listed = _entries(path)
                 names = {each.name for each in listed}
                 if names & _NOT_CODE_IF_IT_HOLDS or (not has_git and _is_data(names)):
                     continue
-                if ".git" in names and git_top(path) == path:
+                if heeds_git and ".git" in names and git_top(path) == path:
                     yield from code_files(path, sweep_dir)
                 else:
                     level.append((path, listed))
@@ -96,6 +106,14 @@ def _may_be_code(entry: os.DirEntry[str]) -> bool:
     if not entry.is_file():
         return entry.name not in ("node_modules", "site-packages")
     return suffix in _SOURCE or (suffix in _CONFIG and entry.stat().st_size < _SMALL)
+
+
+def _leads_to_code(link: Path) -> bool:
+    names = {entry.name for entry in _entries(link)}
+    has_code = (
+        any(os.path.splitext(name)[1] in _SOURCE for name in names) and not names & _NOT_CODE_IF_IT_HOLDS
+    )
+    return has_code and not link.parent.is_relative_to(link.resolve())
 
 
 def _is_data(names: set[str]) -> bool:

@@ -28,8 +28,8 @@ def submit(feeder: feeders.Feeder, groups: list[Group]) -> list[RunView]:
         summary = feeder.target.shape(parse_settings(group.keys)).summary
         log.info("Layout of %d run%s: %s", len(group.runs), "s" * (len(group.runs) > 1), summary)
     before = len(feeder.submitted)
-    feeder.feed()
     indices = {run.index for group in groups for run in group.runs}
+    feeder.feed(only=indices)
     views = [view for view in feeder.survey.look(asking=False) if view.index in indices]
     if len(views) > MANY_RUNS:
         log.info(
@@ -38,6 +38,6 @@ def submit(feeder: feeders.Feeder, groups: list[Group]) -> list[RunView]:
     for view in views if len(views) <= MANY_RUNS else []:
         job = f"job {view.job_id}" if view.job_id else "no job yet"
         log.info("\t#%d (%s) : %s", view.index, job, printable(" ".join(view.run.overrides)))
-    if left := sum(view.is_unsubmitted for view in views):
+    if left := sum(view.is_live and view.job_id is None for view in views):
         log.warning("%d of the runs are held back by %s.", left, feeder.held_by)
     return views

@@ -60,7 +60,7 @@ class RunView:
         """Also for an attempt that went down with its job, which nobody has closed."""
         if attempt.ended_by is not None or (self.state == "running" and attempt is self.last):
             return attempt.ended_by
-        return "cancelled" if self.state == "cancelled" else "node_failure"
+        return "cancelled" if self.state == "cancelled" else attempt.omen or "node_failure"
 
     @property
     def result(self) -> object:
@@ -84,6 +84,7 @@ class Survey:
         self._groups: dict[tuple[int, int], Group] = {}
         self._placed: dict[int, RunView] = {}
         self._settled: dict[int, RunView] = {}
+        self._attempts_when_asked: dict[int, int] = {}
 
     def group_of(self, view: RunView) -> Group:
         return self._groups[view.plan, view.index]
@@ -103,6 +104,7 @@ class Survey:
                 if view.job_id and view.batch and view.submission and (view.is_live or about_all)
             }
             self.queue = self.scheduler.look(jobs) if jobs else {}
+            self._attempts_when_asked = {view.index: len(view.attempts) for view in views}
         views = [self._judge(view, is_fresh=asking) if view.is_live else view for view in views]
         self._settled = {view.index: view for view in views if not view.is_live}
         return views
@@ -130,7 +132,9 @@ class Survey:
         sent = self._tolerating(path, lambda path: files.read(path, Submission))
         if sent is None and not is_in_hand:
             try:
-                sent = self.scheduler.find(self.record.script_file(batch.number)) or self._trace(batch)
+                sent = self.scheduler.find(
+                    self.record.script_file(batch.number), batch.author.uid
+                ) or self._trace(batch)
             except Unreachable:
                 is_in_hand = True
             if sent is not None:
@@ -189,7 +193,8 @@ class Survey:
             return view
         queued = self.queue.get(view.job_id)
         if queued is not None and not queued.is_over:
-            return _waiting(view, queued)
+            is_outdated = len(view.attempts) != self._attempts_when_asked.get(view.index)
+            return view if is_outdated else _waiting(view, queued)
         if not is_fresh:
             return view
         # Whatever a job that was over by then has written, we read now.

@@ -20,3 +20,11 @@ def why_it_stops(sweeper: DictConfig, failed: int, launched: int) -> str:
     if failed / launched > sweeper.get("max_failure_rate", 1):
         return "The sweeper stops here. To go on past failed trials, raise hydra.sweeper.max_failure_rate."
     return ""
+
+
+def cost_of_leaving(sweeper: DictConfig) -> str:
+    if needs_results(sweeper) or sweeper.get("max_batch_size"):
+        return (
+            "The sweeper ends with this process, so the runs that it has not handed over are never submitted."
+        )
+    return ""

@@ -62,7 +62,7 @@ class _Pace:
         self._most_queued = 0
 
     def feed_if_room(self, views: list[RunView]) -> None:
-        if not any(view.is_unsubmitted for view in views):
+        if not (self._feeder.in_doubt or any(view.is_unsubmitted for view in views)):
             return
         queued = len({view.job_id for view in views if view.is_live and view.job_id})
         self._most_queued = max(self._most_queued, queued)

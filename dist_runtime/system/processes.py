@@ -43,6 +43,15 @@ def signal_on_parent_death(number: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
+def signal_main_thread(pid: int, number: int) -> None:
+    """Any thread may take a process's signal, and the main one would meanwhile run on."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "tgkill"):  # from glibc 2.30
+        libc.tgkill(pid, pid, int(number))
+    else:
+        libc.kill(pid, int(number))
+
+
 def adopt_orphans() -> None:
     """Keep every descendant a descendant, also when its parent dies or it turns daemon."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -48,7 +48,7 @@ def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
 def assert_nothing_is_left(lab, project):
     wait_for(lambda: not lab.run("squeue", "-h"), "the queue to empty")
     project.assert_no_process_left()
-    hidden = {path.name for path in project.path.glob("sweep/**/.*")}
+    hidden = {path.name for path in project.path.glob("sweep/**/.*") if "/.dist/code/" not in str(path)}
     assert hidden - {".dist", ".hydra", ".submitit", ".metadata"} == set()
     assert not list(project.path.glob("sweep/.dist/runs/*/meeting-*"))
     for node in NODES:

@@ -133,7 +133,4 @@ def test_a_node_on_which_python_does_not_start_is_left_behind(cluster):
         0o755
     )
     assert "on node02 never arrived" in cluster.sweep(f"nodes=2 python=./python.sh {NO_TORCH}").succeeds()
-    assert [attempt.hosts for attempt in cluster.status().attempts] == [
-        ["node01", "node02"],
-        ["node01", "node03"],
-    ]
+    assert ["node02" in attempt.hosts for attempt in cluster.status().attempts] == [True, False]

@@ -165,3 +165,18 @@ def test_sigterm_under_plain_srun(lab, cluster):
     command.fails()
     assert command.process.returncode == 75
     assert [path.name for path in cluster.path.glob("run/checkpoints/*")] == ["step-000000003"]
+
+
+def test_a_requeue_outlasts_an_outage_of_the_controller(lab, cluster):
+    cluster.app(SLEEPS_ONCE)
+    real = lab.run("sh", "-c", "command -v scontrol")
+    outage = "touch tried; echo Unable to contact slurm controller >&2; exit 1"
+    cluster.write("bin/scontrol", f'#!/bin/sh\n[ -e tried ] || {{ {outage}; }}\nexec {real} "$@"').chmod(
+        0o755
+    )
+    path = f"{cluster.path}/bin:{cluster.env['PATH']}"
+    sweep = cluster.sweep(f"partition=grace {NO_TORCH}", PATH=path)
+    cluster.await_reports(1)
+    preempt(lab, cluster.status())
+    sweep.succeeds()
+    assert ((cluster.path / "tried").exists(), cluster.values()) == (True, [1])

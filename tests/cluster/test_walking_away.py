@@ -157,3 +157,32 @@ def test_doctor(cluster):
     assert "cannot start this Python" in cluster.cli("doctor", "python=/no/such/python").fails()
     assert "one of: main, grace, urgent" in cluster.cli("doctor", "partition=gpu").fails()
     assert len(list(cluster.path.glob("dist-doctor-*"))) == 1
+
+
+def test_a_packed_job_leaves_a_run_alone_that_was_resumed_elsewhere(lab, cluster):
+    cluster.app("report(); cfg.x or time.sleep(1000); return cfg.x")
+    cluster.sweep(f"wait=false runs_per_job=2 {NO_TORCH}", "x=0,1").succeeds()
+    wait_for(cluster.reports, "the first run")
+    cluster.cli("cancel", "1").succeeds()
+    cluster.cli("resume", "1").succeeds()
+    wait_for(lambda: cluster.states() == ["running", "completed"], "the second job")
+    lab.run("scancel", cluster.status(0).job_id)
+    lab.final_state(cluster.status(0).job_id)
+    assert [(run["state"], run["result"]) for run in cluster.runs()] == [
+        ("cancelled", None),
+        ("completed", 1),
+    ]
+
+
+def test_resume_during_a_killed_launchers_slow_sbatch_doubles_nothing(lab, cluster):
+    cluster.app("report(); wait_for_file('go')")
+    lines = "kill -KILL $PPID; until [ -e resumed ]; do sleep 0.1; done; real >second; touch sent"
+    cluster.sweep(NO_TORCH, PATH=wrap_sbatch(cluster, lab, lines)).fails()
+    cluster.cli("resume").succeeds()
+    wait_for(cluster.reports, "the resumed run")
+    cluster.write("resumed", "")
+    wait_for((cluster.path / "sent").exists, "the late job")
+    lab.final_state((cluster.path / "second").read_text().strip())
+    cluster.write("go", "")
+    cluster.cli("wait").succeeds()
+    assert len(cluster.reports()) == 1

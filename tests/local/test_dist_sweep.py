@@ -39,6 +39,9 @@ def test_status_logs_and_wait(project):
         (["logs", "--rank", "2"], "Its ranks are 0 to 1"),
         (["status", "nowhere"], "There is no folder"),
         (["status", "reports"], "No sweep"),
+        (["cancel", "out/a/b/1"], "lies inside a sweep"),
+        (["report", "-o", "app.py/x.html"], "app.py"),
+        (["resume", "additional_parameters=3"], "additional_parameters.NAME=VALUE"),
         (["resume", "nodes=0"], "nodes=0 is too small"),
         (["resume", "node=2"], "Did you mean nodes?"),
     ]:

@@ -1,10 +1,12 @@
 """Every run uses the code as it was at submission."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from dist_runtime.errors import Refusal
+from dist_runtime.record.plan import Code
 from dist_runtime.sweep import snapshot
 from support.project import NO_TORCH, Project
 
@@ -97,7 +99,7 @@ def test_snapshot_false_uses_the_code_as_it_is(project):
 
 
 def listed(project):
-    listing = snapshot.list_code([str(project.path)], project.path / "sweep", project.path / "copy")
+    listing = snapshot.list_code(Code([str(project.path)]), project.path / "sweep", project.path / "copy")
     return listing, sorted(str(path.relative_to(project.path)) for path in listing.sizes)
 
 
@@ -149,3 +151,45 @@ def test_too_many_files_are_refused(project, monkeypatch):
         project.write(f"many/{number}.py", "")
     with pytest.raises(Refusal, match=r"many \(4 files\)"):
         listed(project)
+
+
+def test_ignored_linked_and_far_configs_and_modules_are_frozen_too(project):
+    config = f"""
+        defaults: [_self_, {{optional local: mine}}, {{linked: one}}, {{far: one}}]
+        x: 0
+        hydra: {{searchpath: ['file://{project.path.parent}/elsewhere']}}
+    """
+    project.app(
+        """
+        report()
+        wait_for_file("edited")
+        import single
+        from linked import module
+        assert cfg.x == 0 or (HERE / "mended").exists()
+        return [cfg.local.value, cfg.linked.value, cfg.far.value, module.VALUE, single.VALUE]
+    """,
+        config=config,
+    )
+    sources = [
+        project.write(name, "value: OLD")
+        for name in ("local/mine.yaml", "../shared/one.yaml", "../elsewhere/far/one.yaml")
+    ]
+    sources += [project.write(name, "VALUE = 'OLD'") for name in ("../shared/module.py", "../single.py")]
+    (project.path / "linked").symlink_to("../shared")
+    (project.path / "single.py").symlink_to("../single.py")
+    project.write(".gitignore", "local\nreports\ncommand-*")
+    project.git("init", "-q")
+    sweep = project.sweep(NO_TORCH, "x=0,1")
+    project.await_reports(1)
+    for path in sources:
+        path.write_text(path.read_text().replace("OLD", "NEWER"))
+    project.write("edited", "")
+    sweep.fails()
+    project.write("mended", "")
+    (copy,) = project.path.glob("sweep/.dist/code/*")
+    purged = Path(f"{copy}{project.path}/single.py")
+    purged.rename(project.path / "aside")
+    assert "has lost files" in project.cli("resume").fails()
+    (project.path / "aside").rename(purged)
+    project.cli("resume").succeeds()
+    assert [run["result"] for run in project.runs()] == [["OLD"] * 5] * 2

@@ -123,8 +123,14 @@ def test_a_slow_save_is_no_hang(project):
         checkpoints = dist_runtime.Checkpointer({"slow": Slow()}, every_steps=1)
         Slow.seconds = 7
         checkpoints.step()
+        from dist_runtime.rank.checkpoint import saving
+        write = saving._write_share
+        saving._write_share = lambda *arguments: time.sleep(7) or write(*arguments)
+        Slow.seconds = 0
+        checkpoints.step()
     """)
     project.sweep("hang_timeout_s=4").succeeds()
+    assert (project.path / "sweep/0/checkpoints/step-000000002").exists()
     assert endings(project) == ["completed"]
 
 

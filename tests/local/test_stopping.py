@@ -113,3 +113,34 @@ def test_spawned_loader_workers_outlive_a_warning_to_every_process(project):
     project.write("go-1", "")
     sweep.succeeds()
     assert len(project.status().attempts) == 1
+
+
+@pytest.mark.parametrize(
+    "leaving",
+    [
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit()); os.kill(os.getpid(), signal.SIGTERM); time.sleep(1000)",
+        "os.kill(os.getpid(), signal.SIGTERM); sys.exit()",
+    ],
+    ids=["in its own handler", "after ours"],
+)
+def test_an_app_that_exits_with_0_on_sigterm_has_not_completed(project, leaving):
+    project.app(f"if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n    {leaving}\nreturn 'done'")
+    project.sweep(NO_TORCH).succeeds()
+    assert project.values() == ["done"]
+
+
+def test_an_app_that_swallows_interrupted_has_not_completed(project):
+    project.app("""
+        checkpoints = dist_runtime.Checkpointer({})
+        first = checkpoints.restore()
+        if first == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        try:
+            while first == 0:
+                checkpoints.step()
+        except BaseException:
+            return "half"
+        return "whole"
+    """)
+    project.sweep().succeeds()
+    assert project.values() == ["whole"]

@@ -127,3 +127,22 @@ def test_one_rank_in_a_long_evaluation_only_delays_the_stop():
 
     first, second = play(2, rank_loop, patience_s=1)
     assert first == second > 1
+
+
+def test_ranks_that_run_ahead_of_a_long_evaluation_raise_nothing():
+    """NCCL's collectives do not block the host."""
+    far_ahead = threading.Event()
+
+    def rank_loop(rank, agreement):
+        if rank == 0:
+            far_ahead.wait(100)
+        else:
+            agreement.want_stop()
+        while not agreement.must_stop:
+            agreement.boundary()
+            if agreement.calls == 3:
+                far_ahead.set()
+        return agreement.calls
+
+    first, second = play(2, rank_loop, patience_s=0.5)
+    assert first == second > 3

@@ -225,3 +225,31 @@ def test_another_model_is_not_loaded_and_nothing_is_overwritten(tmp_path):
     ]:
         assert message in str(run_ranks(1, tmp_path, action)[0].error)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("leaves_by", ["stop", "exception"])
+def test_a_save_in_a_finally_does_not_skip_the_rest_of_the_loop(tmp_path, leaves_by):
+    def run(leave_at):
+        checkpoints, seen = Checkpointer({}), []
+        try:
+            for epoch, batches in checkpoints.epochs(DataLoader(range(3)), 2):
+                for batch in batches:
+                    if (len(seen), leaves_by) == (leave_at, "exception"):
+                        raise ValueError
+                    seen.append((epoch, batch.item()))
+                    if (len(seen), leaves_by) == (leave_at, "stop"):
+                        os.kill(os.getpid(), signal.SIGTERM)
+                    checkpoints.step()
+        except (Interrupted, ValueError):
+            checkpoints.save()
+        return seen
+
+    attempts = [values_of(1, tmp_path, lambda at=at: run(at))[0] for at in (2, None)]
+    assert attempts == [[(0, 0), (0, 1)], [(0, 2), (1, 0), (1, 1), (1, 2)]]
+
+
+def test_reading_another_runs_checkpoints_leaves_its_save_alone(tmp_path):
+    draft = tmp_path / "theirs/.draft-1"
+    draft.mkdir(parents=True)
+    assert values_of(1, tmp_path, lambda: Checkpointer({}, directory="theirs").restore()) == [0]
+    assert draft.exists()

@@ -30,7 +30,7 @@ def make_record(folder, runs, completed):
     )
     files.write(record.plan_file(0), Plan(0, 0, Code([]), [Group({}, planned)]))
     files.write(
-        record.batch_file(0), Batch(0, 0, Author("login", 1, 0), Code([]), layout, policy, 1, planned)
+        record.batch_file(0), Batch(0, 0, Author("login", 0, 1, 0), Code([]), layout, policy, 1, planned)
     )
     files.write(record.submission_file(0), Submission("7"))
     for index in range(completed):

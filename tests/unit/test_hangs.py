@@ -66,3 +66,7 @@ def test_the_timeout_counts_from_the_first_step_and_not_while_we_are_busy():
 
 def test_a_stopped_rank_is_neither_starting_nor_saving():
     assert alarms(Watchdog(10), 11, Beat(0, is_busy=True, is_stopped=True)) == ["hang"]
+
+
+def test_a_save_that_never_ends_is_reported():
+    assert alarms(Watchdog(10), 1_000, Beat(1, is_busy=True)) == ["warn"]

@@ -9,6 +9,7 @@ from rich.console import Console
 from dist_runtime.record import files
 from dist_runtime.record.folder import RunRecord
 from dist_runtime.record.results import summarise
+from dist_runtime.record.status import Attempt, RunStatus
 from dist_runtime.scheduler.interface import Queued
 from dist_runtime.sweep import display
 from dist_runtime.sweep.news import News
@@ -85,3 +86,10 @@ def test_results_as_json():
     }
     assert len(summarise(list(range(10**6)))) < 100
     assert len(summarise(torch.zeros(10**6))) <= 200
+
+
+def test_an_old_answer_of_the_queue_does_not_hide_a_start(survey):
+    survey.look()
+    running = RunStatus(1, "running", 0, "7_250", "7_250", [Attempt(0, "7_250", ["node01"], 5)])
+    survey.record.run(250).write_status(running)
+    assert survey.look(asking=False)[250].state == "running"

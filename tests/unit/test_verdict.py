@@ -138,3 +138,11 @@ def test_slurm_and_not_the_signal_tells_the_cause(number, report, view, ended_by
     tally.signalled(number, "a")
     tally.hear(0, "a", report)
     assert what_ended(tally, view, is_attended=False)[0] == ended_by
+
+
+def test_a_rank_that_returns_early_is_the_apps_own_bug():
+    tally = Tally(world_size=2)
+    tally.hear(1, "a", Finished())
+    tally.hear(0, "a", Failed(Failure("a", "raised", "echo", 0)))
+    ended_by, failure = what_ended(tally, JobView("running"), is_attended=False)
+    assert not goes_on(attempt(ended_by, failure=failure))

@@ -1,10 +1,10 @@
 """`Checkpointer`: when to save, and what a save means for the loop around it."""
 
+import functools
 import logging
 import math
 import os
-import signal
-import threading
+import sys
 import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -12,22 +12,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from dist_runtime.errors import CheckpointError, Interrupted
 from dist_runtime.rank import link, pulse, stopping, stores
-from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, schedule, snapshot
+from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, schedule, snapshot, writers
 from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
 from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.restoring import Restorer
 from dist_runtime.rank.checkpoint.shelf import Shelf
 from dist_runtime.rank.messages import Listening, Saved
 from dist_runtime.rank.runtime import init
-from dist_runtime.system import memory, processes
+from dist_runtime.system import memory
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_WRITER = "dist-runtime-checkpoint"
 
 
 class Checkpointer:
@@ -66,6 +66,7 @@ class Checkpointer:
         self._shelf = Shelf(
             self._runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
         )
+        self._is_own_folder = directory is None
         self._peers = Peers(*stores.of_this_run("checkpoints"))
         self._agreement = stopping.listen()
         if supervisor := link.current():
@@ -81,6 +82,8 @@ class Checkpointer:
     def restore(self) -> int:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
         self._finish_writing()
+        if self._is_own_folder and self._peers.rank == 0:  # in another's, a save may be under way
+            self._shelf.sweep_up()
         restored = Restorer(
             self._shelf, self._shared, self._own, self._peers, self._runtime.devices
         ).restore()
@@ -109,12 +112,13 @@ class Checkpointer:
 
         Raises:
             Interrupted: The run must stop, and this step is saved.
-            CheckpointError: A save has failed, here or in the background.
+            CheckpointError: This save has failed, or the one before it in the background.
         """
         agreement = self._agreement
         if self._token is None:
             self._begin(may_exist=False)
         self._steps += 1
+        self._epochs.mark_step()
         pulse.own.beat(self._steps)
         if time.monotonic() >= self._due:
             self._set_timer()  # in case the ranks miss each other this time
@@ -125,11 +129,11 @@ class Checkpointer:
         elif agreement.must_save or (self._every_steps and self._steps % self._every_steps == 0):
             agreement.must_save = False
             self._save(is_periodic=True)
-        elif self._error is not None:
-            self._finish_writing()
 
     def save(self) -> None:
         """Save now. Returns once the checkpoint is committed."""
+        if stopping.was_answered():  # in a `finally`, on the way out from the stop's own save
+            return
         if self._token is None:
             self._begin(may_exist=False)
         self._save(is_periodic=False)
@@ -152,11 +156,14 @@ class Checkpointer:
             log.warning("Trying once more, since the run is stopping")
         self._save(is_periodic=False)
         if not self._epochs.is_on_last_batch:  # else the run may yet finish
+            stopping.answer(self._steps)
             raise Interrupted
 
     def _save(self, is_periodic: bool) -> None:
         asked = time.monotonic()
         self._finish_writing()
+        for device in (device for device in self._runtime.devices if device.type == "cuda"):
+            torch.cuda.synchronize(device)  # a collective that is stuck must not pass for a slow save
         started = time.monotonic()
         self._saves += 1
         self._due = math.inf
@@ -165,7 +172,9 @@ class Checkpointer:
             in_background = is_periodic and self._may_copy(taken)
             taken = self._buffer.hold(taken) if in_background else taken
         if in_background:
-            self._start_writer(taken, started)
+            writers.start(
+                functools.partial(self._write_in_background, taken, started, time.monotonic() - started)
+            )
         else:
             self._write(taken, started, stall_s=None)
         pulse.own.count_saving(time.monotonic() - asked)
@@ -173,16 +182,11 @@ class Checkpointer:
     def _take(self) -> snapshot.Snapshot:
         taken = snapshot.take(self._steps, self._shared, self._own, self._peers.rank, self._peers.world_size)
         # The random state last, since asking a loader for its state can draw from it.
-        loop = {"place": self._epochs.capture(), "random": randomness.capture(self._runtime.devices)}
+        loop = {
+            "place": self._epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
+            "random": randomness.capture(self._runtime.devices),
+        }
         return replace(taken, loop=entries.serialise(loop))
-
-    def _start_writer(self, taken: snapshot.Snapshot, started: float) -> None:
-        # No daemon, so that a process which ends meanwhile finishes the save first.
-        writer = threading.Thread(
-            target=self._write_in_background, args=[taken, started, time.monotonic() - started], name=_WRITER
-        )
-        with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            writer.start()
 
     def _may_copy(self, taken: snapshot.Snapshot) -> bool:
         if self._background is not None:
@@ -195,7 +199,7 @@ class Checkpointer:
         try:
             self._write(taken, started, stall_s)
         except Exception as error:
-            log.error("%s", error)  # now, for there may be no further step to raise it from
+            log.error("%s", error)  # now, for there may be no further save to raise it from
             self._error = error if isinstance(error, CheckpointError) else CheckpointError(str(error))
 
     def _write(self, taken: snapshot.Snapshot, started: float, stall_s: float | None) -> None:
@@ -225,10 +229,7 @@ class Checkpointer:
             )
 
     def _finish_writing(self) -> None:
-        # Any Checkpointer's writer: an earlier one may be committing to the same folder.
-        for thread in threading.enumerate():
-            if thread.name == _WRITER:
-                thread.join()
+        writers.wait_for_all()
         error, self._error = self._error, None
         if error is not None:
             raise error

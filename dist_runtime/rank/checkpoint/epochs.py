@@ -25,15 +25,27 @@ class Epochs:
         self._count = 0
         self._current: Batches[Any] | None = None
         self._saved: dict[str, Any] | None = None
+        self._first_place: dict[str, Any] = {"loop": 0, "epoch": 0, "batches": 0}
+        self._last_step: tuple[int, Batches[Any], int] | None = None
 
     @property
     def is_on_last_batch(self) -> bool:
         current = self._current
         return current is not None and current.epoch == self._count - 1 and current.is_at_end
 
-    def capture(self) -> dict[str, Any]:
+    def mark_step(self) -> None:
+        if self._current is not None:
+            self._last_step = self._loops_done, self._current, self._current.taken
+
+    def capture(self, is_unwinding: bool) -> dict[str, Any]:
         if self._saved is not None:  # restored, and the loop has yet to get there
             return self._saved
+        # To a generator, an exception looks like a `break`. But the rest of that loop is still to do.
+        if is_unwinding and (self._current is None or self._current.is_left):
+            if self._last_step is None:
+                return self._first_place
+            loop, batches, taken = self._last_step
+            return {"loop": loop, **batches.capture_at(taken)}
         place = self._current.capture() if self._current is not None else {"epoch": 0, "batches": 0}
         return {"loop": self._loops_done, **place}
 
@@ -41,7 +53,7 @@ class Epochs:
         """Without a random state the ranks have changed, and only the epoch's number still holds."""
         kept = {**saved, "random": random_state} if random_state else {**saved, "batches": 0, "loader": None}
         is_underway = saved["loop"] or saved["epoch"] or saved["batches"]
-        self._saved = kept if is_underway else None
+        self._saved, self._first_place = kept if is_underway else None, kept
 
     def run(self, loader: Iterable[T], count: int) -> Iterator[tuple[int, "Batches[T]"]]:
         saved, first = self._saved, 0
@@ -84,9 +96,9 @@ class Batches(Generic[T]):
     ) -> None:
         self.epoch = epoch
         self._loader, self._devices, self._saved = loader, devices, saved
-        self._taken = self._skipped = int(saved["batches"]) if saved else 0
+        self.taken = self._skipped = int(saved["batches"]) if saved else 0
         self._at_start: randomness.State | None = None
-        self._is_left = False
+        self.is_left = False
 
     def __len__(self) -> int:
         return len(self._loader) - self._skipped  # type: ignore[arg-type]
@@ -94,7 +106,7 @@ class Batches(Generic[T]):
     @property
     def is_at_end(self) -> bool:
         try:
-            return self._is_left or self._taken - self._skipped == len(self)
+            return self.is_left or self.taken - self._skipped == len(self)
         except TypeError:
             return False
 
@@ -102,19 +114,24 @@ class Batches(Generic[T]):
         if self._saved is not None:
             return self._saved
         loader = loaders.capture(self._loader)
-        if self._is_left:
+        if self.is_left:
             return {"epoch": self.epoch + 1, "batches": 0, "loader": loader}
-        return {"epoch": self.epoch, "batches": self._taken, "loader": loader, "at_start": self._at_start}
+        return {"epoch": self.epoch, "batches": self.taken, "loader": loader, "at_start": self._at_start}
+
+    def capture_at(self, taken: int) -> dict[str, Any]:
+        """An earlier place in this epoch. The loader's own state has moved on, so it is read up to there."""
+        loader = {**loaders.capture(self._loader), "state": None}
+        return {"epoch": self.epoch, "batches": taken, "loader": loader, "at_start": self._at_start}
 
     def __iter__(self) -> Iterator[T]:
         if self._at_start is not None:
             raise CheckpointError("An epoch's batches can be gone through only once. Ask epochs() for more.")
         try:
             for batch in self._start():
-                self._taken += 1
+                self.taken += 1
                 yield batch
         finally:
-            self._is_left = True
+            self.is_left = True
 
     def _start(self) -> Iterator[T]:
         generators = loaders.generators(self._loader)

@@ -1,6 +1,7 @@
 """Reading the newest checkpoint that every rank can read."""
 
 import contextlib
+import errno
 import io
 import logging
 import pickle
@@ -21,6 +22,8 @@ from dist_runtime.rank.checkpoint.saving import SHARED_FILE, rank_file
 from dist_runtime.rank.checkpoint.shelf import Damaged, Shelf
 
 log = logging.getLogger(__name__)
+
+_PASSING = {errno.ESTALE, errno.EACCES, errno.EMFILE, errno.ENOMEM, errno.ETIMEDOUT}
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,6 @@ class Restorer:
         return None
 
     def _list(self) -> list[str]:
-        self._shelf.sweep_up()
         if shelves.is_checkpoint(self._shelf.path):
             raise CheckpointError("that is one checkpoint. Pass the folder above it as directory")
         return [path.name for path in self._shelf.newest_first()]
@@ -163,6 +165,8 @@ def _reading() -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError, ImportError):
         raise  # not the checkpoint's fault
     except Exception as error:
+        if getattr(error, "errno", None) in _PASSING or "CUDA error" in str(error):
+            raise
         raise Damaged(f"{type(error).__name__}: {error}") from error
 
 

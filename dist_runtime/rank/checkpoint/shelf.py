@@ -35,7 +35,11 @@ class Shelf:
     path: Path
 
     def newest_first(self) -> list[Path]:
-        found = [path for path in self.path.glob("step-*") if _COMMITTED.fullmatch(path.name)]
+        try:
+            names = os.listdir(self.path)  # glob would take a folder that cannot be read for an empty one
+        except FileNotFoundError:
+            return []
+        found = [self.path / name for name in names if _COMMITTED.fullmatch(name)]
         return sorted(found, key=_order, reverse=True)
 
     def draft(self, name: str) -> Path:

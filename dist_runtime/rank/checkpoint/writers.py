@@ -1,0 +1,22 @@
+"""The threads that write checkpoints in the background."""
+
+import signal
+import threading
+from collections.abc import Callable
+
+from dist_runtime.system import processes
+
+_NAME = "dist-runtime-checkpoint"
+
+
+def start(write: Callable[[], None]) -> None:
+    # No daemon, so that a process which ends meanwhile finishes the save first.
+    with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
+        threading.Thread(target=write, name=_NAME).start()
+
+
+def wait_for_all() -> None:
+    """Any Checkpointer's: an earlier one may be committing to the same folder."""
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join()
