@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from support import ROOT
 from support.lab import Lab, why_unavailable
 from support.project import Project
 
@@ -11,8 +12,12 @@ from support.project import Project
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    slow = [line for line in (ROOT / "tests/slow.txt").read_text().splitlines() if not line.startswith("#")]
     for item in items:
+        if any(part in item.nodeid for part in slow):
+            item.add_marker(pytest.mark.slow)
         if "lab_is_available" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
 

@@ -90,9 +90,7 @@ def cancel(words: tuple[str, ...]) -> None:
     opened, views = _chosen(words)
     cancelled = cancelling.cancel(opened.survey, {view.index for view in views})
     where = display.printable(str(opened.survey.record.sweep_dir))
-    click.echo(
-        f"Cancelled {len(cancelled)} of {len(views)} runs in {where}; {len(views) - len(cancelled)} had ended."
-    )
+    click.echo(f"Cancelled {len(cancelled)} runs in {where}; {len(views) - len(cancelled)} had ended before.")
 
 
 @main.command()

@@ -24,11 +24,9 @@ _NEVER = {".git", ".env", "__pycache__", *_NOT_CODE_IF_IT_HOLDS}
 def find_code(sweep: Sweep, config_sources: list[Any]) -> Code:
     """The app's project, and the user's other folders that imports and configs come from."""
     ours = Path(dist_runtime.__file__).resolve().parents[1]
-    places: Iterator[str | None] = (
-        folder_of_package(each.path) if each.schema == "pkg" else each.path for each in config_sources
-    )
-    searched = [path for place in places if place and _is_the_users(path := Path(place).resolve())]
-    others = (Path(entry).resolve() for entry in (*sys.path, *searched, *_editable_packages()))
+    places = [folder_of_package(each.path) if each.schema == "pkg" else each.path for each in config_sources]
+    searched = list(filter(_is_the_users, (Path(place).resolve() for place in places if place)))
+    others = [*(Path(entry).resolve() for entry in (*sys.path, *_editable_packages())), *searched]
     roots = [path for path in others if _is_the_users(path) and path != ours]
     if isinstance(sweep.app, Replay) and not _is_installed(home := Path(sweep.app.import_root).resolve()):
         roots.insert(0, git_top(home) or home)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from support import EXAMPLE
+from support.interruptions import TRAINS, endings, fault_once
 
 GPUS = torch.cuda.device_count()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a CUDA device")]
@@ -37,3 +38,12 @@ def test_a_result_on_the_gpu_reaches_the_sweeper_on_the_cpu(project):
 def test_the_example_learns(project):
     project.sweep(f"gpus_per_node={GPUS}", app=EXAMPLE).succeeds()
     assert project.values()[0] > 0.95
+
+
+def test_a_restart_resumes_cuda_random_state_from_a_background_save(project):
+    project.app(
+        TRAINS, top=fault_once("HydraConfig.get().job.num and os.kill(os.getpid(), signal.SIGKILL)", rank=0)
+    )
+    project.sweep(f"gpus_per_node={GPUS}", "x=0,1", "+every=4").succeeds()
+    assert [endings(project, index) for index in (0, 1)] == [["completed"], ["crash", "completed"]]
+    assert project.values()[0] == project.values()[1]
