@@ -26,7 +26,7 @@ class Listing:
     @property
     def summary(self) -> str:
         frozen = (
-            f"{len(self.sizes)} files ({_megabytes(sum(self.sizes.values()))})"
+            f"{len(self.sizes)} file{'s' * (len(self.sizes) != 1)} ({_megabytes(sum(self.sizes.values()))})"
             if self.code.copy
             else "not frozen"
         )
