@@ -17,7 +17,7 @@ WRITE = (
 
 def measure(folder: str) -> tuple[float, float]:
     started = time.monotonic()
-    command = [Path(sys.executable).with_name("dist-sweep"), "status", folder]
+    command = [str(Path(sys.executable).with_name("dist-sweep")), "status", folder]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status != 0:
         sys.exit("dist-sweep status failed")

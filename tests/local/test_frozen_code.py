@@ -172,10 +172,10 @@ def test_ignored_linked_and_far_configs_and_modules_are_frozen_too(project):
     )
     sources = [
         project.write(name, "value: OLD")
-        for name in ("local/mine.yaml", "../shared/one.yaml", "../elsewhere/far/one.yaml")
+        for name in ("local/mine.yaml", "../common/one.yaml", "../elsewhere/far/one.yaml")
     ]
-    sources += [project.write(name, "VALUE = 'OLD'") for name in ("../shared/module.py", "../single.py")]
-    (project.path / "linked").symlink_to("../shared")
+    sources += [project.write(name, "VALUE = 'OLD'") for name in ("../common/module.py", "../single.py")]
+    (project.path / "linked").symlink_to("../common")
     (project.path / "single.py").symlink_to("../single.py")
     project.write(".gitignore", "local\nreports\ncommand-*")
     project.git("init", "-q")
