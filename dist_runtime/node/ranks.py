@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -41,7 +42,7 @@ class Ranks:
         self._post, self._report = post, report
         self._env = environment.template_environment(post, os.environ)
         self._ranks: list[_Rank] = []
-        self._scratch_dir = tempfile.mkdtemp(prefix="dist-")
+        self._scratch_dir = os.path.join(tempfile.gettempdir(), f"dist-{secrets.token_hex(6)}")
         self._start_template()
 
     async def start(self, start: Start) -> None:
@@ -49,7 +50,6 @@ class Ranks:
             self._control.close()
             self._start_template()
         shutil.rmtree(self._scratch_dir, ignore_errors=True)
-        os.mkdir(self._scratch_dir, 0o700)
         interface = network.interface_towards(start.master_address)
         for assignment in environment.assignments(self._post, start, self._env, interface, self._scratch_dir):
             self._ranks.append(await self._fork(assignment))

@@ -130,10 +130,11 @@ class _Template:
             command = b""
         if command == FORK:
             return self._fork(socket.socket(fileno=fds[0]))
+        if command != CLEAR:  # first as well, since SLURM kills what a dead supervisor leaves
+            shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
         is_clean = processes.kill_descendants()
         self._reap()
-        if command != CLEAR:
-            shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
+        shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
         # Given no answer, the supervisor makes a new template, which looks at the GPUs again.
         if command != CLEAR or self._problem or not is_clean:
             os._exit(0)
@@ -142,6 +143,8 @@ class _Template:
         return None
 
     def _fork(self, link: socket.socket) -> socket.socket | None:
+        # Only now: a template that is still importing could not remove it if its supervisor were killed.
+        os.makedirs(self._mould.scratch_dir, 0o700, exist_ok=True)
         if self._problem:
             _say_last(link, Failed(self._problem))
         elif pid := os.fork():

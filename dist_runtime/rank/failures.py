@@ -13,7 +13,7 @@ MAX_TRACEBACK = 30_000
 
 # torch raises nearly everything as a RuntimeError, so only the words tell them apart. The first match counts.
 _KINDS: list[tuple[Kind, str]] = [
-    ("hang", r"Timed out waiting \d+ms for|collective operation timeout|Operation timed out"),
+    ("hang", r"Timed out waiting \d+ms for|collective operation timeout|Operation timed out!"),
     ("hang", "^CheckpointError: .* timed out waiting for other ranks"),
     ("echo", "Connection (reset|closed) by peer|Broken pipe|Connection was likely closed|Socket closed"),
     ("echo", "ncclRemoteError|remote process exited|NCCL communicator was aborted|gloo/transport/tcp/pair"),

@@ -5,6 +5,7 @@ submitit's own script cannot carry a newline or a `%` as text, hides srun's exit
 """
 
 import itertools
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -66,6 +67,14 @@ def render(request: Request) -> str:
         'exit "$dist_status"',
     ]
     return "\n".join(lines) + "\n"
+
+
+def encode(request: Request) -> bytes:
+    text = render(request)
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:  # an ASCII locale, and accents from a config file
+        return text.encode(errors="surrogateescape")
 
 
 def _options(request: Request) -> list[str]:

@@ -101,7 +101,7 @@ class SlurmScheduler:
                     raise Unreachable(str(error)) from None
 
     def _sbatch(self, request: script.Request, script_file: Path, option: str) -> str:
-        files.write_bytes(script_file, os.fsencode(script.render(request)))
+        files.write_bytes(script_file, script.encode(request))
         arguments = [option, *script.sbatch_arguments(request), os.fspath(script_file)]
         try:
             # No timeout: sbatch retries a busy controller by itself.

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -23,7 +24,9 @@ _FIRST_SHOWN = ("failed", "running", "cancelled", "completed", "pending")
 
 def printable(text: str) -> str:
     """Newlines stay."""
-    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda odd: ascii(odd[0])[1:-1], text)
+    text = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda odd: ascii(odd[0])[1:-1], text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def counts(views: Sequence[RunView]) -> str:

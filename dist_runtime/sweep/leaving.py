@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import shlex
 import signal
 import threading
@@ -26,7 +27,7 @@ def farewell(survey: Survey) -> str:
     views = survey.look(asking=False)
     if not views:
         return "Nothing was submitted."
-    if survey.is_local:
+    if survey.is_local and any(view.batch and view.batch.author.pid == os.getpid() for view in views):
         return f"Stopped. To go on from the checkpoints:{next_commands(survey, 'resume')}"
     arrays = dict.fromkeys(view.job_id.partition("_")[0] for view in views if view.is_live and view.job_id)
     text = (

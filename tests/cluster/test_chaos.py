@@ -16,7 +16,7 @@ from support.ranks import values_of
 
 RUNS = 2 if FAULTS > 10 else 1
 NODES = [f"node0{number}" for number in range(1, 7)]
-KEYS = "nodes=2 ranks_per_node=2 partition=grace exclusive=true hang_timeout_s=20 max_restarts=20 max_num_timeout=1000"
+KEYS = "nodes=2 ranks_per_node=2 partition=grace exclusive=true hang_timeout_s=20 max_restarts=30 max_num_timeout=1000"
 
 
 @pytest.mark.timeout(400 + 100 * FAULTS)
@@ -24,7 +24,7 @@ def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
     weights = values_of(4, tmp_path, lambda: training.train(loading={"num_workers": 1}, epochs=chaos.EPOCHS))[
         0
     ]
-    ended_by = Counter()
+    ended_by, left = Counter(), []
     # No GPUs: SLURM 22.05 leaks them when a node dies just as its job is preempted.
     with Lab("--nodes", str(len(NODES)), "--gpus", "0") as lab:
         thrower = chaos.Chaos(lab, random.Random(SEED))
@@ -36,28 +36,22 @@ def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
                 sweep.succeeds()
                 thrower.finish_repairs()
                 assert project.values() == [weights] * RUNS
-                assert_nothing_is_left(lab, project)
+                left += files_left(lab, project)
                 ended_by.update(ending for index in range(RUNS) for ending in endings(project, index))
     print(
         f"\nSeed {SEED}: {FAULTS} faults, {ended_by['completed']} runs, all with the unbroken run's weights"
     )
     for name, counts in (("Faults", thrower.kinds), ("Moments", thrower.moments), ("Attempts", ended_by)):
         print(f"{name}: {dict(counts.most_common())}")
+    assert not left
 
 
-def assert_nothing_is_left(lab, project):
+def files_left(lab, project):
     wait_for(lambda: not lab.run("squeue", "-h"), "the queue to empty")
     project.assert_no_process_left()
-    hidden = {path.name for path in project.path.glob("sweep/**/.*") if "/.dist/code/" not in str(path)}
-    assert hidden - {".dist", ".hydra", ".submitit", ".metadata"} == set()
-    assert not list(project.path.glob("sweep/.dist/runs/*/meeting-*"))
-    for node in NODES:
-        # torch keeps its compiler's cache there.
-        assert (
-            set(
-                lab.on(
-                    node, "find", "/var/tmp", "/dev/shm", "-mindepth", "1", "-not", "-name", "torchinductor_*"
-                ).split()
-            )
-            == set()
-        )
+    hidden = (path for path in project.path.glob("sweep/**/.*") if "/.dist/code/" not in str(path))
+    drafts = [path for path in hidden if path.name not in (".dist", ".hydra", ".submitit", ".metadata")]
+    # torch keeps its compiler's cache there.
+    find = ["find", "/var/tmp", "/dev/shm", "-mindepth", "1", "-not", "-name", "torchinductor_*"]
+    on_nodes = [lab.on(node, *find, "-print", "-delete") for node in NODES]
+    return [*drafts, *project.path.glob("sweep/.dist/runs/*/meeting-*"), *filter(None, on_nodes)]

@@ -113,3 +113,11 @@ def test_optuna_with_failed_killed_and_requeued_trials(lab, cluster):
     best = OmegaConf.load(cluster.path / "sweep/optimization_results.yaml")
     assert (best.best_value, best.best_params.x) == (-10, trial["x"])
     assert cluster.states() == ["failed"] * 2 + ["completed"] * 4
+
+
+def test_accents_from_a_config_in_an_ascii_locale(cluster):
+    cluster.app("pass", config="hydra: {launcher: {setup: [echo café >said]}}")
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert r"echo caf\xe9" in cluster.sweep("dry_run=true", **ascii_only).succeeds()
+    cluster.sweep(NO_TORCH, **ascii_only).succeeds()
+    assert (cluster.path / "said").read_text() == "café\n"

@@ -3,6 +3,7 @@ import signal
 import psutil
 import pytest
 
+from support import wait_for
 from support.project import NO_TORCH
 
 TWO = f"ranks_per_node=2 max_restarts=0 {NO_TORCH}"
@@ -133,3 +134,18 @@ def test_a_thread_that_never_ends_does_not_hold_a_finished_run(project):
     project.app("import threading; threading.Thread(target=time.sleep, args=[1000]).start(); return 5")
     assert "we ended rank 0, which did not exit" in project.sweep(f"hang_timeout_s=1 {NO_TORCH}").succeeds()
     assert project.values() == [5]
+
+
+def test_a_supervisor_killed_as_it_starts_leaves_no_temporary_folder(project):
+    project.write(
+        "slow.py", "import os, time; open(f'template-{os.getpid()}', 'w').close(); time.sleep(1000)"
+    )
+    project.app("pass")
+    (project.path / "tmp").mkdir()
+    sweep = project.sweep("preload=[slow]", TMPDIR=str(project.path / "tmp"))
+    (mark,) = wait_for(lambda: list(project.path.glob("template-*")), "the template")
+    template = psutil.Process(int(mark.name.partition("-")[2]))
+    for process in (template.parent(), template):
+        process.kill()
+    sweep.fails()
+    assert not list(project.path.glob("tmp/dist-*"))

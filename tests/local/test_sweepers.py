@@ -1,3 +1,4 @@
+import hydra
 import pytest
 
 from support.project import NO_TORCH
@@ -17,12 +18,19 @@ def test_runs_are_composed_again_only_if_something_can_vary(project, keys, by_us
     assert sorted(path.name for path in project.path.glob("sweep/[0-9]*")) == ["0", "1", "2"]
 
 
-def test_a_config_group_sets_launcher_keys_per_run(project):
-    project.app("return os.environ['WORLD_SIZE']", config="{defaults: [_self_, {model: small}], x: 0}")
-    for name, ranks in (("small", 1), ("large", 2)):
-        project.write(
-            f"model/{name}.yaml", f"# @package _global_\nhydra: {{launcher: {{ranks_per_node: {ranks}}}}}"
-        )
+@pytest.mark.parametrize(
+    "text", ["size: N", "hydra: {launcher: {ranks_per_node: N}}"], ids=["through a key", "directly"]
+)
+def test_a_config_group_sets_launcher_keys_per_run(project, text):
+    if "hydra" in text and not hydra.__version__.startswith("1.3"):
+        pytest.skip("Hydra 1.4 itself refuses this")
+    launcher = "{launcher: {ranks_per_node: '${size}'}}"
+    project.app(
+        "return os.environ['WORLD_SIZE']",
+        config=f"{{defaults: [_self_, {{model: small}}], x: 0, size: 9, hydra: {launcher}}}",
+    )
+    for name, ranks in (("small", "1"), ("large", "2")):
+        project.write(f"model/{name}.yaml", f"# @package _global_\n{text.replace('N', ranks)}")
     output = project.sweep(NO_TORCH, "x=1,2", "model=small,large").succeeds()
     assert project.values() == ["1", "2", "1", "2"]
     assert output.count("Layout of 2 runs") == 2

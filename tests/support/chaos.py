@@ -27,7 +27,8 @@ APP = f"""
 
     return training.train(on_step, loading={{"num_workers": 1}}, epochs={EPOCHS}, every_steps=3)
 """
-MOMENTS = ("start-up", "training", "save", "restart")
+DELAYS_S = {"start-up": 3, "training": 4, "save": 0, "restart": 0.5}
+MOMENTS = tuple(DELAYS_S)
 # Twice at one step, these are a bug by definition, and the run is right to fail.
 LIKE_A_BUG = {"segfault": "fault", "exception": "exception", "sleep": "hang", "stop rank": "hang"}
 SIGNALS = {
@@ -51,12 +52,11 @@ class Chaos:
 
     def torment(self, project, sweep, runs, most):
         """Throw faults until the sweep ends, or until there have been `most` in all."""
-        thrown, deck, index = defaultdict(list), [], 0
+        thrown, deck = defaultdict(list), []
         while sweep.process.poll() is None and self.kinds.total() < most:
             deck = deck or self.chance.sample(KINDS, len(KINDS))
             moment = self.chance.choice(MOMENTS)
-            index = index if moment == "restart" else self.chance.randrange(runs)
-            status = self._await(moment, project, index)
+            index, status = self._await(moment, project, self.chance.sample(range(runs), runs))
             if status is None:
                 continue
             recent = [
@@ -77,21 +77,17 @@ class Chaos:
         while self._repairs:
             self._repairs.pop().join()
 
-    def _await(self, moment, project, index):
-        """The run's status once it is at such a moment. None if it does not get there soon."""
-        deadline = time.monotonic() + (30 if moment in ("training", "save") else 10)
+    def _await(self, moment, project, indices):
+        """The first of the runs to be at such a moment, and its status. None if none gets there soon."""
+        deadline = time.monotonic() + 8
         while time.monotonic() < deadline:
-            status = project.status(index)
-            if status is not None and not status.is_live:
-                time.sleep(0.5)
-                return None
-            if status is not None and status.state == "running" and _is_at(moment, project, index, status):
-                time.sleep(
-                    self.chance.random() * {"start-up": 3, "training": 4, "save": 0, "restart": 0.5}[moment]
-                )
-                return status
-            time.sleep(0.01)
-        return None
+            for index in indices:
+                status = project.status(index)
+                if status and status.state == "running" and _is_at(moment, project, index, status):
+                    time.sleep(self.chance.random() * DELAYS_S[moment])
+                    return index, status
+            time.sleep(0.02)
+        return None, None
 
     def _throw(self, kind, project, index, status):
         """False if there was nothing to hit."""
