@@ -72,6 +72,8 @@ class Chaos:
                 thrown[index].append(family)
                 self.kinds[deck.pop()] += 1
                 self.moments[moment] += 1
+            else:
+                deck.insert(0, deck.pop())
 
     def finish_repairs(self):
         while self._repairs:
@@ -121,7 +123,7 @@ class Chaos:
         with contextlib.suppress(psutil.Error):
             found = [each for each in project.processes() if _is_supervisor(each, index)]
             for _ in range(generation):
-                found = [child for each in found for child in each.children() if "python" in child.name()]
+                found = [child for each in found for child in each.children()]
             if found:
                 self.chance.choice(found).send_signal(number)
                 return True
