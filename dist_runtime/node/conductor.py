@@ -57,6 +57,7 @@ class Conductor:
         self._inquiry: asyncio.Task[None] | None = None
         self._ticked = self._noted = time.monotonic()
         self._dumps = 0
+        self._has_announced = False
         self._omen: EndedBy | None = None
 
     async def conduct(self) -> None:
@@ -209,10 +210,12 @@ class Conductor:
         self._end_within(seconds)
         self._omen = view.cause or ("preemption" if view.phase == "requeued" else None)
         self._noted = -math.inf
-        if seconds > 0:
+        if seconds > 0 and not self._has_announced:
+            self._has_announced = True
             names = " and ".join(signal.Signals(number).name for number in signals)
+            within = f" within {seconds:.0f} s" if view.deadline or view.phase == "running" else ""
             again = "; Ctrl-C again ends it now" if signal.SIGINT in signals else ""
-            log.info("%s: the run has %.0f s to stop at a step boundary%s", names, seconds, again)
+            log.info("%s: asking the run to stop at a step boundary%s%s", names, within, again)
 
     def _end_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)

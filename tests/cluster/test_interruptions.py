@@ -45,9 +45,10 @@ def test_a_warned_run_redoes_no_step_and_ends_with_the_same_weights(lab, cluster
     event(lab, cluster.status())
     sweep.succeeds()
     assert cluster.values() == [unbroken(4)]
-    assert endings(cluster) == [ended_by, "completed"]
+    *interrupted, last = endings(cluster)  # on a slow machine, the second job reaches the limit too
+    assert (set(interrupted), last) == ({ended_by}, "completed")
     assert lab.final_state(cluster.status().job_id) == "COMPLETED"
-    assert_each_step_once(cluster, ranks=4, attempts=2)
+    assert_each_step_once(cluster, ranks=4, attempts=len(interrupted) + 1)
 
 
 @pytest.mark.parametrize("node", [0, 1], ids=["first", "second"])

@@ -185,10 +185,7 @@ def test_ctrl_c_leaves_the_jobs_running_and_says_so(lab, cluster):
     cluster.app("report(); wait_for_file('go')")
     sweep = cluster.sweep(NO_TORCH)
     cluster.await_reports(1)
-    (launcher,) = (
-        each for each in cluster.processes() if "app.py" in each.cmdline() and "python" in each.name()
-    )
-    launcher.send_signal(2)
+    cluster.launcher_process().send_signal(2)
     assert f"dist-sweep cancel {cluster.path}/sweep" in sweep.fails()
     assert "Traceback" not in sweep.output
     cluster.write("go", "")

@@ -116,10 +116,7 @@ def test_the_live_table_and_a_lost_connection(lab, cluster):
         terminal.expect_exact("come back with")
         terminal.expect_exact("AssertionError: bad [x]")
         terminal.expect(r"overrides[\s\S]*x=0[^\n]*running[^\n]*node0[\s\S]*1 running, 1 failed")
-        (launcher,) = (
-            each for each in cluster.processes() if "app.py" in each.cmdline() and "python" in each.name()
-        )
-        launcher.send_signal(signal.SIGHUP)
+        cluster.launcher_process().send_signal(signal.SIGHUP)
         terminal.expect_exact("dist-sweep cancel")
     cluster.write("go", "")
     cluster.cli("wait").fails()

@@ -172,6 +172,15 @@ class Project:
                     found.append(process)
         return found
 
+    def launcher_process(self):
+        """The oldest, since a child that it forks for squeue looks the same until it has started."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if "app.py" in process.cmdline() and "python" in process.name():
+                    found.append((process.create_time(), process.pid, process))
+        return min(found)[-1]
+
     def assert_no_process_left(self):
         wait_for(lambda: not self.processes(), "every process of the run to end", timeout_s=30)
 
