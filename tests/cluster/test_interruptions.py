@@ -63,9 +63,9 @@ def test_a_dead_node_costs_the_steps_since_the_last_save(own_cluster, node):
     project.write("go-6", "")
     sweep.succeeds()
     assert project.values() == [unbroken(4)]
-    assert endings(project) == ["node_failure", "completed"]
+    assert endings(project)[0] == "node_failure"
     assert project.status().attempts[0].failure.host == dead
-    assert project.reports(attempt=1)[0]["step"] == 5
+    assert [row["step"] for row in project.reports(rank=0, done=False)] == [*range(1, 7), *range(5, 13)]
     assert lab.final_state(project.status().job_id) == "COMPLETED"
     lab.run("srun", "--immediate=60", "--nodes=2", "--gres=gpu:4", "true")  # no GPU was leaked
 
