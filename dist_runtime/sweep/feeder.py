@@ -40,7 +40,7 @@ class Feeder:
         self.target = target_of(survey.record, sweep, survey.scheduler)
         self._longest_array = self._room = sys.maxsize
         self._number = 0
-        self.submitted: list[tuple[Batch, Submission]] = []
+        self.submitted: list[Submission] = []
         self.in_doubt: Prepared | None = None  # its sbatch may or may not have made a job
         self.held_by = ""  # why some runs are left
 
@@ -110,7 +110,7 @@ class Feeder:
             raise
         self.in_doubt = None
         files.write(self._record.submission_file(number), submission)
-        self.submitted.append((prepared.batch, submission))
+        self.submitted.append(submission)
 
     def _insist(self, prepared: Prepared) -> Submission:
         """After a timeout the job may exist, so only an answer from the queue allows another try."""

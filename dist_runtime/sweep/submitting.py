@@ -32,9 +32,7 @@ def submit(feeder: feeders.Feeder, groups: list[Group]) -> list[RunView]:
     feeder.feed(only=indices)
     views = [view for view in feeder.survey.look(asking=False) if view.index in indices]
     if len(views) > MANY_RUNS:
-        log.info(
-            "Submitted as jobs %s", ", ".join(sent.id for _, sent in feeder.submitted[before:]) or "none"
-        )
+        log.info("Submitted as jobs %s", ", ".join(sent.id for sent in feeder.submitted[before:]) or "none")
     for view in views if len(views) <= MANY_RUNS else []:
         job = f"job {view.job_id}" if view.job_id else "no job yet"
         log.info("\t#%d (%s) : %s", view.index, job, printable(" ".join(view.run.overrides)))
