@@ -37,6 +37,10 @@ class Pulse:
             cells[_FIRST_STEP], cells[_FIRST_NS] = cells[_STEP], cells[_LAST_NS]
         cells[_BEATS] += 1
 
+    def keep_alive(self) -> None:
+        """Work between two steps, such as a batch of validation, that shows there is no hang."""
+        self._cells[_BEATS] += self._cells[_BEATS] > 0
+
     def resume_at(self, step: int) -> None:
         self._cells[_STEP] = step
 

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 import os
 import sys
 import time
@@ -15,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 
 from dist_runtime.errors import CheckpointError, Interrupted
-from dist_runtime.rank import link, pulse, stopping, stores
-from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, schedule, snapshot, writers
+from dist_runtime.rank import pulse, stopping, stores
+from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, snapshot, writers
+from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
 from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
 from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.restoring import Restorer
 from dist_runtime.rank.checkpoint.shelf import Shelf
-from dist_runtime.rank.messages import Listening, Saved
 from dist_runtime.rank.runtime import init
 from dist_runtime.system import memory
 
@@ -56,11 +55,12 @@ class Checkpointer:
         per_rank: Collection[str] = (),
         background: bool | None = None,
     ) -> None:
-        _check_arguments(state, every_steps, every_s, keep)
+        if not isinstance(state, Mapping):
+            raise TypeError(f'The state is a {type(state).__name__}. Pass a dict, like {{"model": model}}.')
+        check_arguments(every_steps, every_s, keep)
         self._shared, self._own = entries.sort_entries(
             state, [per_rank] if isinstance(per_rank, str) else per_rank
         )
-        self._every_steps, self._every_s = every_steps, every_s
         self._keep, self._background = keep, background
         self._runtime = init()
         self._shelf = Shelf(
@@ -68,16 +68,12 @@ class Checkpointer:
         )
         self._is_own_folder = directory is None
         self._peers = Peers(*stores.of_this_run("checkpoints"))
-        self._agreement = stopping.listen()
-        if supervisor := link.current():
-            supervisor.send(Listening(can_resume=True))
+        self._cadence = Cadence(every_steps, every_s, self._peers.rank == 0)
         self._epochs = Epochs(self._runtime.devices)
         self._buffer = snapshot.KeptBuffer()
         self._steps = self._saves = 0
         self._token: str | None = None  # names this attempt's drafts, once the folder has been looked at
-        self._due = math.inf
         self._error: CheckpointError | None = None
-        self._has_warned = False
 
     def restore(self) -> int:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
@@ -89,7 +85,6 @@ class Checkpointer:
         ).restore()
         if restored is not None:
             self._steps = restored.step
-            pulse.own.resume_at(restored.step)
             self._epochs.apply(restored.place, restored.random_state)
             if restored.random_state is not None:
                 randomness.apply(restored.random_state, self._runtime.devices)
@@ -114,20 +109,14 @@ class Checkpointer:
             Interrupted: The run must stop, and this step is saved.
             CheckpointError: This save has failed, or the one before it in the background.
         """
-        agreement = self._agreement
         if self._token is None:
             self._begin(may_exist=False)
         self._steps += 1
         self._epochs.mark_step()
-        pulse.own.beat(self._steps)
-        if time.monotonic() >= self._due:
-            self._set_timer()  # in case the ranks miss each other this time
-            agreement.want_save()
-        agreement.boundary()
-        if agreement.must_stop:
+        due = self._cadence.boundary(self._steps)
+        if due == "stop":
             self._stop()
-        elif agreement.must_save or (self._every_steps and self._steps % self._every_steps == 0):
-            agreement.must_save = False
+        elif due:
             self._save(is_periodic=True)
 
     def save(self) -> None:
@@ -147,7 +136,7 @@ class Checkpointer:
             return uuid.uuid4().hex
 
         self._token = self._peers.together(f"Using {self._shelf.path}", lambda: None, name_drafts, str)
-        self._set_timer()
+        self._cadence.begin(self._steps)
 
     def _stop(self) -> None:
         try:
@@ -166,7 +155,7 @@ class Checkpointer:
             torch.cuda.synchronize(device)  # a collective that is stuck must not pass for a slow save
         started = time.monotonic()
         self._saves += 1
-        self._due = math.inf
+        self._cadence.hold_timer()
         with pulse.own.busy():
             taken = self._take()
             in_background = is_periodic and self._may_copy(taken)
@@ -209,37 +198,11 @@ class Checkpointer:
             )
         finally:
             total_s = time.monotonic() - started
-            self._set_timer(total_s if stall_s is None else stall_s, total_s)
-        supervisor = link.current()
-        if supervisor is None or self._peers.rank != 0:
-            return
-        supervisor.send(Saved(taken.step))
-        if total_s > supervisor.assignment.notice_s and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "A save takes %.1f s, but the time limit gives only %d s of notice, so the last steps "
-                "would be lost. Raise hydra.launcher.signal_delay_s, and timeout_min to at least twice that.",
-                *(total_s, supervisor.assignment.notice_s),
-            )
-
-    def _set_timer(self, stall_s: float = 0, total_s: float = 0) -> None:
-        if self._peers.rank == 0:
-            self._due = time.monotonic() + schedule.interval_s(
-                self._every_steps, self._every_s, stall_s, total_s
-            )
+            self._cadence.set_timer(total_s if stall_s is None else stall_s, total_s)
+        self._cadence.committed(taken.step, total_s)
 
     def _finish_writing(self) -> None:
         writers.wait_for_all()
         error, self._error = self._error, None
         if error is not None:
             raise error
-
-
-def _check_arguments(state: object, every_steps: int | None, every_s: float | None, keep: int) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(f'The state is a {type(state).__name__}. Pass a dict, like {{"model": model}}.')
-    for name, count in (("every_steps", 1 if every_steps is None else every_steps), ("keep", keep)):
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"{name} must be a whole number of 1 or more, not {count!r}.")
-    if every_s is not None and not every_s > 0:
-        raise ValueError(f"every_s must be a positive number of seconds, not {every_s!r}.")

@@ -55,15 +55,11 @@ class Restorer:
                 damage[checkpoint] = problem
                 continue
             if self._peers.rank == 0:
-                self._pass_over(damage)
+                self._shelf.pass_over(damage)
                 log.info("Resuming at step %d from %s", shelves.step_of(checkpoint), checkpoint)
             return self._restored
         if damage:
-            reasons = "".join(f"\n  {path.name}: {problem}" for path, problem in damage.items())
-            raise CheckpointError(
-                f"No checkpoint in {self._shelf.path} can be read:{reasons}\n"
-                "Put back a good copy, or move the folder away to start from step 0."
-            )
+            raise self._shelf.unreadable(damage)
         return None
 
     def _list(self) -> list[str]:
@@ -82,12 +78,6 @@ class Restorer:
             return ""
 
         return self._peers.together(f"Restoring {checkpoint}", load, lambda found: max(found, key=bool), str)
-
-    def _pass_over(self, damage: dict[Path, str]) -> None:
-        for path, problem in damage.items():
-            log.warning("Passing over the damaged checkpoint %s: %s", path, problem)
-            with contextlib.suppress(OSError):  # the folder may be read-only, for an evaluation
-                self._shelf.set_aside(path)
 
     def _load(self, checkpoint: Path) -> Restored:
         manifest = shelves.read_manifest(checkpoint)

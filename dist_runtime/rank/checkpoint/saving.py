@@ -9,7 +9,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint.peers import Peers
-from dist_runtime.rank.checkpoint.shelf import Shelf, step_of
+from dist_runtime.rank.checkpoint.shelf import Shelf
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 SHARED_FILE = "shared.pkl"
@@ -48,8 +48,7 @@ def _write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
 
 
 def _commit(snapshot: Snapshot, shelf: Shelf, draft: Path, keep: int, digests: list[dict[str, str]]) -> None:
-    if later := [path for path in shelf.newest_first() if step_of(path) > snapshot.step]:
-        raise CheckpointError(f"another run has saved {later[0].name} there. Give each run its own directory")
+    shelf.refuse_later(snapshot.step)
     _write_metadata(snapshot, draft, len(digests))
     _dump(draft / SHARED_FILE, snapshot.shared)
     alike = [name for name in snapshot.own if len({of_rank.get(name) for of_rank in digests}) == 1]

@@ -1,5 +1,7 @@
 """A folder of checkpoints. Each appears and disappears by one rename, so a kill leaves none half there."""
 
+import contextlib
+import logging
 import os
 import re
 import shutil
@@ -11,6 +13,8 @@ from msgspec import Struct
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.record import files
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -45,8 +49,14 @@ class Shelf:
     def draft(self, name: str) -> Path:
         return self.path / f".draft-{name}"
 
+    def refuse_later(self, step: int) -> None:
+        if later := [path for path in self.newest_first() if step_of(path) > step]:
+            raise CheckpointError(
+                f"another run has saved {later[0].name} there. Give each run its own directory"
+            )
+
     def commit(self, draft: Path, step: int, world_size: int, alike: list[str]) -> Path:
-        sizes = {path.name: _size(path) for path in draft.iterdir()}
+        sizes = {str(path.relative_to(draft)): _size(path) for path in draft.rglob("*") if path.is_file()}
         files.write(draft / _MANIFEST, Manifest(FORMAT, step, world_size, alike, sizes))
         _sync(draft)
         # A second save of one step gets a new name: replacing a folder is not atomic.
@@ -69,9 +79,19 @@ class Shelf:
         for leftover in self.path.glob(".draft-*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def set_aside(self, damaged: Path) -> None:
-        """Left where it is, it would count as the newest and push good ones out."""
-        damaged.rename(self.path / f"damaged-{damaged.name}-{uuid.uuid4().hex[:6]}")
+    def pass_over(self, damage: dict[Path, str]) -> None:
+        """Left where it is, a damaged checkpoint would count as the newest and push good ones out."""
+        for path, problem in damage.items():
+            log.warning("Passing over the damaged checkpoint %s: %s", path, problem)
+            with contextlib.suppress(OSError):  # the folder may be read-only, for an evaluation
+                path.rename(self.path / f"damaged-{path.name}-{uuid.uuid4().hex[:6]}")
+
+    def unreadable(self, damage: dict[Path, str]) -> CheckpointError:
+        reasons = "".join(f"\n  {path.name}: {problem}" for path, problem in damage.items())
+        return CheckpointError(
+            f"No checkpoint in {self.path} can be read:{reasons}\n"
+            "Put back a good copy, or move the folder away to start from step 0."
+        )
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -101,6 +121,12 @@ def check_whole(checkpoint: Path) -> None:
             raise Damaged(f"{name} has {found} of its {size} bytes")
 
 
+def flush(draft: Path) -> None:
+    """For files that others have written, and may not have synced."""
+    for path in draft.rglob("*"):
+        _sync(path)
+
+
 def _order(checkpoint: Path) -> tuple[int, int]:
     step, _, serial = checkpoint.name.removeprefix("step-").partition(".")
     return int(step), int(serial or 0)
@@ -112,8 +138,8 @@ def _size(path: Path) -> int:
         return os.fstat(file.fileno()).st_size
 
 
-def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
     finally:
