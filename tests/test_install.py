@@ -1,10 +1,14 @@
-"""Installed as users install it, into an environment that borrows only the dependencies from this one."""
+"""Installed as users install it, into an environment that borrows only the dependencies from this one.
+
+The frameworks are not among them.
+"""
 
 import shutil
 import site
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +17,7 @@ from support import ROOT
 pytestmark = pytest.mark.install
 
 PIP = ["-m", "pip", "--quiet", "--isolated"]
+OPTIONAL = ("lightning", "pytorch_lightning", "transformers", "accelerate", "wandb", "tensorboard")
 OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
 
 
@@ -26,7 +31,11 @@ def test_the_plugin_is_found_and_the_example_runs(project, how):
     shutil.copytree(ROOT / "example_app", project.path / "mine")
     venv.create(env, symlinks=True)
     (packages,) = env.glob("lib/*/site-packages")
-    (packages / "zz_borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (packages / "zz_borrowed.pth").write_text(str(borrowed := project.path / "borrowed"))
+    borrowed.mkdir()
+    for path in Path(site.getsitepackages()[0]).iterdir():
+        if not path.name.startswith(OPTIONAL):
+            (borrowed / path.name).symlink_to(path)
     python = env / "bin/python"
 
     if how == "wheel":
@@ -48,3 +57,6 @@ def test_the_plugin_is_found_and_the_example_runs(project, how):
     assert (project.path / home / "py.typed").exists()
     project.start(python, "mine/train.py", *project.sweep_arguments("", "epochs=3")).succeeds()
     assert project.values()[0] > 0.8
+    for name in ("lightning", "transformers"):
+        asked = project.start(python, "-c", f"import dist_runtime; dist_runtime.integrations.{name}")
+        assert f"ResumeCallback needs {name.title()}" in asked.fails()

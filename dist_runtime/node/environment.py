@@ -49,6 +49,8 @@ def assignments(
         "TORCH_FR_DUMP_TEMP_FILE": inherited.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", str(recordings)),
         # gloo would advertise whatever the host name resolves to. NCCL chooses better than we could.
         **({"GLOO_SOCKET_IFNAME": interface} if interface else {}),
+        # Untold, Accelerate and Transformers run on CPUs as if each rank were alone.
+        **({"ACCELERATE_USE_CPU": "true"} if layout.device == "cpu" and layout.world_size > 1 else {}),
     }
     shared = {
         "MASTER_ADDR": start.master_address,

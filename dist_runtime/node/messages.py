@@ -16,6 +16,7 @@ class Mould(Struct, frozen=True):
     """A template's one argument."""
 
     control_fd: int
+    register_fd: int
     gpus: int
     preload: list[str] | None
     import_root: str | None

@@ -23,7 +23,7 @@ from dist_runtime.rank.messages import Assignment, Exited, Failed, Report, Stop
 from dist_runtime.record import files
 from dist_runtime.record.plan import Replay
 from dist_runtime.record.status import Failure
-from dist_runtime.system import memory, network, processes
+from dist_runtime.system import memory, network, processes, tenancy
 
 _CLEAR_S = 25
 _CLEAR_WHILE_IMPORTING_S = 1
@@ -43,6 +43,7 @@ class Ranks:
         self._env = environment.template_environment(post, os.environ)
         self._ranks: list[_Rank] = []
         self._scratch_dir = os.path.join(tempfile.gettempdir(), f"dist-{secrets.token_hex(6)}")
+        self._staged, self._holds = tenancy.Register(), tenancy.Holds()
         self._start_template()
 
     async def start(self, start: Start) -> None:
@@ -76,6 +77,7 @@ class Ranks:
     async def clear(self) -> bool:
         """End the ranks and all that they started. What they say from here on is not passed on."""
         ranks, self._ranks = self._ranks, []
+        await asyncio.to_thread(self._keep_staged)
         timeout_s = _CLEAR_S if any(rank.probe.pulse.pid for rank in ranks) else _CLEAR_WHILE_IMPORTING_S
         for rank in ranks:
             rank.relay.cancel()
@@ -92,6 +94,14 @@ class Ranks:
         self._kill_everything()
         self._control.close()
         shutil.rmtree(self._scratch_dir, ignore_errors=True)
+        self._holds.release()
+        self._staged.remove_unheld()
+
+    def _keep_staged(self) -> None:
+        """For the next attempt or run."""
+        for folder in self._staged.folders():
+            with contextlib.suppress(OSError):
+                self._holds.take(folder)
 
     def _kill_everything(self) -> bool:
         is_clean = processes.kill_descendants()
@@ -105,6 +115,7 @@ class Ranks:
         self._control.setblocking(False)
         mould = Mould(
             control_fd=theirs.fileno(),
+            register_fd=self._staged.fd,
             gpus=layout.ranks_per_task * layout.gpus_per_rank if layout.device == "cuda" else 0,
             preload=self._post.batch.policy.preload,
             import_root=sweep.app.import_root if isinstance(sweep.app, Replay) else None,
@@ -114,12 +125,14 @@ class Ranks:
         entry = processes.entry_arguments("dist_runtime.node.template")
         command = [sys.executable, "-u", *sweep.python_flags, *entry, files.encode(mould).decode()]
         with theirs, processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            self._template = subprocess.Popen(command, env=self._env, pass_fds=[theirs.fileno()])
+            self._template = subprocess.Popen(
+                command, env=self._env, pass_fds=[theirs.fileno(), self._staged.fd]
+            )
 
     async def _fork(self, assignment: Assignment) -> _Rank:
         ours, theirs = socket.socketpair()
         probe = Probe(assignment.rank)
-        socket.send_fds(ours, [b"p"], probe.fds)
+        socket.send_fds(ours, [b"p"], [self._staged.fd, *probe.fds])
         # If the template has died, the link closes unused and says so.
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._control, [FORK], [theirs.fileno()])

@@ -23,7 +23,7 @@ from dist_runtime.rank.devices import why_no_gpu
 from dist_runtime.rank.messages import Exited, Failed, Report
 from dist_runtime.record import files
 from dist_runtime.record.status import Failure
-from dist_runtime.system import processes
+from dist_runtime.system import processes, tenancy
 
 _GPU_CURE = "Mend that, or set hydra.launcher.device=cpu to run on CPUs all the same."
 
@@ -34,6 +34,7 @@ def main() -> NoReturn:
     problem = _preload(mould) or _gpu_problem(mould.gpus)
     with socket.socket(fileno=mould.control_fd) as control:
         link_fd = _Template(control, mould, problem).serve()
+    os.close(mould.register_fd)
     processes.signal_on_parent_death(signal.SIGKILL)
     if mould.preload is not None:
         entry.run(link_fd)
@@ -135,6 +136,8 @@ class _Template:
         is_clean = processes.kill_descendants()
         self._reap()
         shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
+        if command != CLEAR:
+            tenancy.Register(self._mould.register_fd).remove_unheld()
         # Given no answer, the supervisor makes a new template, which looks at the GPUs again.
         if command != CLEAR or self._problem or not is_clean:
             os._exit(0)

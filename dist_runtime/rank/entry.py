@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.rank import app, frozen, job, pulse, signals
+from dist_runtime.rank import app, frozen, job, lightning_layout, pulse, signals
 from dist_runtime.rank.link import Link, open_link
 from dist_runtime.rank.messages import Assignment, Terminated
 from dist_runtime.rank.outcome import Outcome
@@ -44,6 +44,7 @@ def _prepare_process(link: Link) -> None:
     vars(multiprocessing.current_process())["_config"]["tempdir"] = link.assignment.scratch_dir
     wrapt.register_post_import_hook(_adapt_torch, "torch")
     wrapt.register_post_import_hook(adapt_export, "submitit.helpers")
+    lightning_layout.adapt_on_import(link.assignment.layout)
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signals.on_sigterm(lambda: link.send(Terminated()))

@@ -19,6 +19,9 @@ def identity() -> object:
 
 
 def output_dir() -> Path:
+    """As this rank knows it. Without a supervisor, another rank's may differ."""
+    if supervisor := link.current():
+        return supervisor.assignment.output_dir
     return Path(HydraConfig.get().runtime.output_dir) if HydraConfig.initialized() else Path.cwd()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from dist_runtime.rank.messages import Assignment, Report, Saved
 from dist_runtime.record import files
-from dist_runtime.system import processes
+from dist_runtime.system import processes, tenancy
 
 
 class Link:
@@ -18,11 +18,12 @@ class Link:
         os.set_inheritable(fd, False)
         self._pid = os.getpid()
         self._socket = socket.socket(fileno=fd)
-        self.probe_fds = socket.recv_fds(self._socket, 1, 2)[1]
-        if not self.probe_fds:  # the attempt was cleared before this rank came to be
+        fds = socket.recv_fds(self._socket, 1, 3)[1]
+        if not fds:  # the attempt was cleared before this rank came to be
             os._exit(0)
-        for probe_fd in self.probe_fds:
-            os.set_inheritable(probe_fd, False)
+        for shared_fd in fds:
+            os.set_inheritable(shared_fd, False)
+        self.register, self.probe_fds = tenancy.Register(fds[0]), fds[1:]
         self._unread = b""
         self._listener: threading.Thread | None = None
         self.stopped_at: Saved | None = None  # set once should_stop() has said yes

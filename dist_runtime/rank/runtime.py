@@ -82,6 +82,8 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
     devices = _devices(place, backend)
     if devices[0].type == "cuda":
         torch.cuda.set_device(devices[0])
+    if len(devices) > 1 and place.local_world_size > 1:  # Accelerate would take the GPU numbered LOCAL_RANK
+        os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(devices[0]))
     owns_group = not dist.is_initialized()
     if owns_group:
         output_dir = _join(place, devices, backend, timedelta(seconds=timeout_s))
@@ -147,7 +149,7 @@ def _leave() -> None:
 def _join(
     place: Placement, devices: tuple[torch.device, ...], backend: str | None, timeout: timedelta
 ) -> Path:
-    store, output_dir = rendezvous.meet(place, _own_output_dir(), hydra_run.original_cwd(), timeout)
+    store, output_dir = rendezvous.meet(place, hydra_run.output_dir(), hydra_run.original_cwd(), timeout)
     backend = backend or ("nccl" if devices[0].type == "cuda" else "gloo")
     dist.init_process_group(
         backend,
@@ -169,10 +171,10 @@ def _adopt(place: Placement) -> tuple[Placement, Path]:
     if (rank, world_size) != (place.rank, place.world_size):
         place = Placement(rank=rank, local_rank=rank, world_size=world_size, local_world_size=world_size)
     if link.current() is not None:
-        return place, _own_output_dir()
+        return place, hydra_run.output_dir()
     store, _, _ = stores.of_this_run("output_dir")
     if rank == 0:
-        stores.append(store, "folder", str(_own_output_dir()))
+        stores.append(store, "folder", str(hydra_run.output_dir()))
     store.wait(["folder"])
     return place, Path(stores.read_all(store, "folder", str)[0])
 
@@ -206,11 +208,6 @@ def _refuse_idle_gpus(backend: str | None) -> None:
             f"SLURM gave this job GPUs on {socket.gethostname()}, but {why_no_gpu()}. "
             'To run on CPUs all the same, call init(backend="gloo").'
         )
-
-
-def _own_output_dir() -> Path:
-    supervisor = link.current()
-    return supervisor.assignment.output_dir if supervisor else hydra_run.output_dir()
 
 
 def _attempt() -> int:

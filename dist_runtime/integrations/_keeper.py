@@ -1,0 +1,120 @@
+"""What the callbacks share. The framework writes its own format into a draft, and we commit it."""
+
+import functools
+import os
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dist_runtime.errors import CheckpointError, Interrupted
+from dist_runtime.rank import hydra_run, pulse, stopping, stores
+from dist_runtime.rank.checkpoint import shelf as shelves
+from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
+from dist_runtime.rank.checkpoint.peers import Peers
+from dist_runtime.rank.checkpoint.shelf import Damaged, Shelf
+
+
+@dataclass(frozen=True)
+class Options:
+    """Plain data, since Lightning pickles callbacks for the processes that it spawns."""
+
+    every_steps: int | None
+    every_s: float | None
+    keep: int
+    shelf: Shelf
+
+    @classmethod
+    def checked(
+        cls,
+        every_steps: int | None,
+        every_s: float | None,
+        keep: int,
+        directory: str | os.PathLike[str] | None,
+    ) -> "Options":
+        check_arguments(every_steps, every_s, keep)
+        hydra_run.refuse_ignored_launcher()
+        path = hydra_run.output_dir() / "checkpoints" if directory is None else Path(directory).absolute()
+        return cls(every_steps, every_s, keep, Shelf(path))
+
+
+def latest(shelf: Shelf) -> Path | None:
+    """The newest whole checkpoint. It needs no other rank, for the framework has yet to start its group."""
+    return _look(shelf)[0]
+
+
+def _look(shelf: Shelf) -> tuple[Path | None, dict[Path, str]]:
+    damage = {}
+    for checkpoint in shelf.newest_first():
+        try:
+            shelves.check_whole(checkpoint)
+        except Damaged as damaged:
+            damage[checkpoint] = str(damaged)
+        else:
+            return checkpoint, damage
+    if damage:
+        raise shelf.unreadable(damage)
+    return None, damage
+
+
+class Keeper:
+    """One training loop's saves. Make it on every rank, once the framework has started its group."""
+
+    def __init__(self, options: Options, how_to_resume: str) -> None:
+        self._keep, self._how_to_resume = options.keep, how_to_resume
+        self.peers = Peers(*stores.of_this_run("checkpoints"))
+        # Under torchrun each rank has read the clock for its own ${now:...} folder.
+        path, self._token = self.peers.together(
+            f"Using {options.shelf.path}",
+            each=lambda: None,
+            then=lambda _: (str(options.shelf.path), uuid.uuid4().hex),
+            answer=tuple[str, str],
+        )
+        self._shelf = Shelf(Path(path))
+        self._cadence = Cadence(options.every_steps, options.every_s, self.peers.rank == 0)
+        self._step: int | None = None
+
+    def boundary(self, step: int, write: Callable[[Path], None]) -> None:
+        """Call it wherever the loop could be taken up again. `write` fills a folder, on every rank."""
+        before, self._step = self._step, step
+        if before is None:
+            self.peers.together(f"Using {self._shelf.path}", lambda: step, self._check_start, type(None))
+            self._cadence.begin(step)
+        elif step != before and (due := self._cadence.boundary(step)):
+            self._save(step, write)
+            if due == "stop":
+                stopping.answer(step)
+                raise Interrupted
+
+    def _check_start(self, steps: list[int]) -> None:
+        newest, damage = _look(self._shelf)
+        if len(set(steps)) > 1:
+            raise CheckpointError(f"the ranks start at steps {sorted(set(steps))}. {self._how_to_resume}")
+        if newest is not None and shelves.step_of(newest) > steps[0]:
+            raise CheckpointError(
+                f"training starts at step {steps[0]}, but it holds {newest.name}. {self._how_to_resume}, "
+                "or give a second training in one run a directory of its own"
+            )
+        self._shelf.pass_over(damage)
+        self._shelf.sweep_up()
+
+    def _save(self, step: int, write: Callable[[Path], None]) -> None:
+        started, doing = time.monotonic(), f"Saving step {step} in {self._shelf.path}"
+        draft = self._shelf.draft(f"{self._token}-{step}")
+        make = functools.partial(draft.mkdir, parents=True, exist_ok=True)
+        self.peers.together(doing, make, lambda _: None, type(None))
+        # Outside `together`: a rank that failed would wait there for those in the framework's barrier.
+        with pulse.own.busy():
+            write(draft)
+        self.peers.together(doing, lambda: None, lambda _: self._commit(draft, step), type(None))
+        total_s = time.monotonic() - started
+        pulse.own.count_saving(total_s)
+        self._cadence.set_timer(total_s, total_s)
+        self._cadence.committed(step, total_s)
+
+    def _commit(self, draft: Path, step: int) -> None:
+        self._shelf.refuse_later(step)
+        shelves.flush(draft)
+        self._shelf.commit(draft, step, self.peers.world_size, alike=[])
+        self._shelf.prune(self._keep)

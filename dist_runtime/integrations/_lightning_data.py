@@ -1,0 +1,103 @@
+"""One rank's place in Lightning's training data, and its random state.
+
+Lightning keeps neither: it starts a plain loader from its first batch, and gives every rank the state of
+rank 0's stateful one. As in `epochs()`, a loader with state jumps back, and any other is read up to there.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dist_runtime.errors import CheckpointError
+from dist_runtime.rank import pulse
+from dist_runtime.rank.checkpoint import loaders, randomness
+
+
+class Feed:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._at_start: randomness.State = {}
+        self._is_first_iter = True
+
+    def note_new_loaders(self) -> None:
+        """Lightning is about to call `iter` on them."""
+        self._at_start, self._is_first_iter = self._random_state(), True
+
+    def around_epoch_start(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        before, iterator = self._random_state(), fetcher.combined_loader._iterator
+        start(fetcher)
+        if fetcher.combined_loader._iterator is not iterator:
+            self._at_start, self._is_first_iter = before, False
+
+    def capture(self) -> dict[str, Any]:
+        can_jump = all(loaders.is_stateful(each) and _sharded_sampler(each) is None for each in self._loaders)
+        return {
+            "at_start": self._at_start,
+            "is_first_iter": self._is_first_iter,
+            "loaders": list(map(loaders.capture, self._loaders)) if can_jump else None,
+            # Of a loader with no length, Lightning has read ahead.
+            "ahead": getattr(self._fetcher, "batches", []),
+            "fetched": self._fetcher.fetched,
+            "random": self._random_state(),
+        }
+
+    def apply(self, saved: dict[str, Any]) -> None:
+        self._at_start, self._is_first_iter = saved["at_start"], saved["is_first_iter"]
+        with pulse.own.busy():
+            self._read_up_to(saved["fetched"]) if saved["loaders"] is None else self._jump(saved)
+        self._fetcher.batches = saved["ahead"]
+        self._set_random_state(saved["random"])
+
+    def _jump(self, saved: dict[str, Any]) -> None:
+        fetcher = self._fetcher
+        for loader, state in zip(self._loaders, saved["loaders"], strict=True):
+            loaders.apply(loader, state)
+        fetcher.iterator = iter(fetcher.combined_loader)
+        fetcher.reset()
+        fetcher.fetched = saved["fetched"]
+
+    def _read_up_to(self, fetched: int) -> None:
+        fetcher = self._fetcher
+        for loader in self._loaders:
+            if self._is_first_iter and getattr(loader, "persistent_workers", False):
+                loader._iterator = None  # only the iter() that starts the workers draws a seed for them
+        self._set_random_state(self._at_start)
+        iter(fetcher)
+        # Lightning's fetcher for `training_step(dataloader_iter)` counts only what its wrapper reads.
+        source = getattr(fetcher, "iterator_wrapper", fetcher)
+        with contextlib.suppress(StopIteration):
+            while fetcher.fetched < fetched:
+                next(source)
+        if fetcher.fetched < fetched:
+            raise CheckpointError(
+                f"The checkpoint is at batch {fetched} of its epoch, but the loader has only "
+                f"{fetcher.fetched}. Resume with the same data and batch size."
+            )
+
+    @property
+    def _fetcher(self) -> Any:
+        return self._trainer.fit_loop._data_fetcher
+
+    @property
+    def _loaders(self) -> list[Any]:
+        return list(self._trainer.fit_loop._combined_loader.flattened)
+
+    @property
+    def _sources(self) -> tuple[list[torch.device], list[torch.Generator]]:
+        owners = [*self._loaders, *map(_sharded_sampler, self._loaders)]
+        generators = [generator for owner in owners for generator in loaders.generators(owner)]
+        return [self._trainer.strategy.root_device], generators
+
+    def _random_state(self) -> randomness.State:
+        return randomness.capture(*self._sources)
+
+    def _set_random_state(self, state: randomness.State) -> None:
+        randomness.apply(state, *self._sources)
+
+
+def _sharded_sampler(loader: Any) -> Any:
+    """Lightning shards a sampler that it does not know by making a data set of it, which hides its state."""
+    found = (getattr(getattr(part, "dataset", None), "_sampler", None) for part in loaders.parts(loader))
+    return next((sampler for sampler in found if sampler is not None), None)

@@ -1,0 +1,106 @@
+"""`ResumeCallback` for Transformers' `Trainer`.
+
+The Trainer's own saves are written in place, and rotate the older ones away before every rank is done. Ours
+are the same files in a folder of their own, so `save_steps` and the choice of the best model are untouched.
+They come as a step begins, when the last one's evaluation is over and the Trainer has chosen to go on.
+"""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dist_runtime.errors import StartupError
+from dist_runtime.integrations import _keeper
+from dist_runtime.rank import placement, pulse
+from dist_runtime.rank.checkpoint import shelf as shelves
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"ResumeCallback needs Transformers ({error}): pip install 'transformers[torch]'", name=error.name
+    ) from error
+
+__all__ = ["ResumeCallback"]
+
+
+class ResumeCallback(TrainerCallback):
+    """Saves as the Trainer trains and when the run must stop. Pass `latest()` to `train`.
+
+    The arguments are those of `Checkpointer`. A step is one of `state.global_step`.
+    """
+
+    def __init__(
+        self,
+        *,
+        every_steps: int | None = None,
+        every_s: float | None = None,
+        keep: int = 2,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._options = _keeper.Options.checked(every_steps, every_s, keep, directory)
+
+    def latest(self) -> str | None:
+        """The newest whole checkpoint, or None in a run that has yet to save."""
+        checkpoint = _keeper.latest(self._options.shelf)
+        return str(checkpoint / f"checkpoint-{shelves.step_of(checkpoint)}") if checkpoint else None
+
+    def on_init_end(self, args: Any, *_: object, **__: object) -> None:
+        args.restore_callback_states_from_checkpoint = True  # or early stopping would count from 0 again
+
+    def on_train_begin(self, args: Any, *_: object, **__: object) -> None:
+        if args.world_size != (ranks := placement.detect(os.environ).world_size):
+            raise StartupError(
+                f"The Trainer sees {args.world_size} of this run's {ranks} ranks, so each would train a copy "
+                "of its own. On CPUs, pass use_cpu=True to TrainingArguments; under srun, call "
+                "dist_runtime.init() before you make them."
+            )
+        self._trainer = _calling_trainer(args)
+        self._keeper = _keeper.Keeper(
+            self._options, "Pass resume_from_checkpoint=callback.latest() to train()"
+        )
+
+    def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
+        self._keeper.boundary(state.global_step, self._write)
+
+    # The Trainer restores the random state before an epoch's first batch is read, and after any other.
+    on_epoch_begin = on_step_begin
+
+    def on_prediction_step(self, *_: object, **__: object) -> None:
+        pulse.own.keep_alive()
+
+    on_substep_end = on_prediction_step
+
+    def on_train_end(self, args: object, state: Any, *_: object, **__: object) -> None:
+        pulse.own.beat(state.global_step)
+
+    def _write(self, draft: Path) -> None:
+        trainer = self._trainer
+        # With a save strategy, the Trainer would take this folder for the home of its best model.
+        for_us = {"save_strategy": "no", "save_only_model": False, "push_to_hub": False}
+        with _changed(trainer.args, output_dir=str(draft), **for_us):
+            trainer._save_checkpoint(trainer.model_wrapped, trial=None)
+
+
+def _calling_trainer(args: object) -> Any:
+    """Callbacks are handed everything but the Trainer."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if hasattr(caller, "_save_checkpoint") and getattr(caller, "args", None) is args:
+            return caller
+        frame = frame.f_back
+    raise TypeError("ResumeCallback works in the callbacks of a transformers.Trainer, and nowhere else.")
+
+
+@contextlib.contextmanager
+def _changed(owner: object, **values: object) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

@@ -1,0 +1,87 @@
+"""Folders on a node's own disk that last for as long as some process holds them.
+
+A hold is a shared `flock`, which the kernel lets go however its holder ends. So any process can tell a folder
+that is in use from one that a killed job has left.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def folder_for(base: Path, job: str) -> Path:
+    return base / f"{_prefix()}{job}"
+
+
+@contextlib.contextmanager
+def locked(folder: Path, how: int) -> Iterator[None]:
+    """Raises FileNotFoundError if the folder is removed meanwhile."""
+    fd, pid = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW), os.getpid()
+    try:
+        if os.fstat(fd).st_uid != os.geteuid():
+            raise PermissionError(f"{folder} belongs to another user. Choose another directory.")
+        fcntl.flock(fd, how)
+        if not os.path.samestat(os.fstat(fd), os.lstat(folder)):
+            raise FileNotFoundError(folder)
+        yield
+    finally:
+        if os.getpid() == pid:  # forked children share the lock, and neither keep it nor end it
+            fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
+
+
+class Holds:
+    def __init__(self) -> None:
+        self._folders: set[Path] = set()
+        self._locks = contextlib.ExitStack()
+
+    def take(self, folder: Path) -> None:
+        while folder not in self._folders:
+            folder.mkdir(0o700, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                self._locks.enter_context(locked(folder, fcntl.LOCK_SH))
+                self._folders.add(folder)
+
+    def release(self) -> None:
+        """The last to let go of a folder removes it."""
+        self._locks.close()
+        while self._folders:
+            remove_unheld(self._folders.pop().parent)
+
+
+def remove_unheld(base: Path) -> None:
+    with contextlib.suppress(OSError):
+        for name in (name for name in os.listdir(base) if name.startswith(_prefix())):
+            with contextlib.suppress(OSError), locked(base / name, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                # Renamed first, so that one which is half removed never passes for a whole one.
+                shutil.rmtree((base / name).rename(folder_for(base, uuid.uuid4().hex)), ignore_errors=True)
+
+
+class Register:
+    """The folders that a task's ranks have made, in memory that they share with those who outlive them."""
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = os.memfd_create("folders") if fd is None else fd
+        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+
+    def add(self, folder: Path) -> None:
+        if folder not in self.folders():
+            os.write(self.fd, os.fsencode(folder) + b"\0")
+
+    def folders(self) -> set[Path]:
+        names = os.pread(self.fd, os.fstat(self.fd).st_size, 0).split(b"\0")[:-1]
+        return {Path(os.fsdecode(name)) for name in names}
+
+    def remove_unheld(self) -> None:
+        for base in {folder.parent for folder in self.folders()}:
+            remove_unheld(base)
+
+
+def _prefix() -> str:
+    # With the host, in case the disk is not the node's own after all.
+    return f"dist-stage.{os.geteuid()}@{socket.gethostname()}@"

@@ -1,0 +1,138 @@
+"""From every step's checkpoint, a framework's run goes on to the weights of the unbroken one.
+
+Each test tries many set-ups in one world, since a framework takes seconds to import.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dist_runtime.errors import CheckpointError
+from support.ranks import values_of
+
+
+def resumes(train, name, at=None, **options):
+    """The steps from whose checkpoint the run came out differently, and how many were tried."""
+    import torch.distributed as dist
+
+    def run(directory, **saving):
+        seen = []
+        return train(seen.append, directory=directory, **saving, **options), seen
+
+    weights, steps = run(name, every_steps=1, keep=100)
+    wrong, chosen = [], [path for path in sorted(Path(name).iterdir()) if not at or int(path.name[5:]) in at]
+    for checkpoint in chosen:
+        step = int(checkpoint.name[5:])
+        if os.environ["RANK"] == "0":
+            shutil.copytree(checkpoint, f"{name}-{step}/{checkpoint.name}")
+        if dist.is_initialized():
+            dist.barrier()
+        if run(f"{name}-{step}") != (weights, [later for later in steps if later > step]):
+            wrong.append(step)
+    return wrong, len(chosen)
+
+
+def test_lightning(tmp_path):
+    def run():
+        os.environ.update(LOCAL_RANK=os.environ["RANK"], TORCHELASTIC_RUN_ID="test")
+        from lightning.pytorch.plugins import AsyncCheckpointIO
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        from support.lightning_training import train
+
+        def tried(name, at=None, trainer=(), **options):
+            return resumes(
+                train, name, at, trainer={"devices": 2, "accelerator": "cpu", **dict(trainer)}, **options
+            )
+
+        some = (2, 4, 7)
+        steps = {"max_epochs": -1, "max_steps": 10, "val_check_interval": 3, "check_val_every_n_epoch": None}
+        found = {
+            "plain": tried("plain"),
+            "workers": tried("workers", some, loading={"num_workers": 1}),
+            "unsharded": tried("unsharded", some, trainer={"use_distributed_sampler": False}),
+            "persistent": tried(
+                "persistent",
+                some,
+                noise=0,
+                trainer={"use_distributed_sampler": False, "limit_train_batches": 4},
+                loading={"num_workers": 1, "persistent_workers": True},
+            ),
+            "stateful": tried("stateful", some, kind=StatefulDataLoader),
+            "jumping": tried(
+                "jumping", some, kind=StatefulDataLoader, trainer={"use_distributed_sampler": False}
+            ),
+            "stream": tried("stream", some, stream=True),
+            "stateful stream": tried("stateful-stream", (2, 3, 4, 7), stream=True, kind=StatefulDataLoader),
+            "accumulating": tried("accumulating", trainer={"accumulate_grad_batches": 3}),
+            "by steps": tried("steps", (3, 4, 6), trainer=steps),
+            "reloading": tried("reloading", some, trainer={"reload_dataloaders_every_n_epochs": 1}),
+            "async": tried("async", (2,), trainer={"plugins": [AsyncCheckpointIO()]}),
+            "pytorch_lightning": tried("old-name", some, package="pytorch_lightning"),
+        }
+        usual = {"devices": 2, "accelerator": "cpu"}
+        return found, train(trainer=usual, directory="plain") == train(trainer={**usual, "callbacks": []})
+
+    for found, is_as_without_the_callback in values_of(2, tmp_path, run):
+        assert {name: wrong for name, (wrong, _) in found.items() if wrong} == {}
+        assert [count for _, count in found.values()] == [11, 3, 3, 3, 3, 3, 3, 4, 5, 3, 3, 1, 3]
+        assert is_as_without_the_callback
+
+
+def test_transformers(tmp_path):
+    def run():
+        os.environ.update(LOCAL_RANK=os.environ["RANK"], ACCELERATE_USE_CPU="true")
+        from transformers import EarlyStoppingCallback
+
+        from support.transformers_training import train
+
+        def stopping_early(on_step, directory, **saving):
+            best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_total_limit": 1}
+            every = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+            shared = {"output_dir": "best", "save_total_limit": None}
+            callbacks = [EarlyStoppingCallback(3, early_stopping_threshold=10)]
+            return train(
+                on_step, arguments=best | every | shared, callbacks=callbacks, directory=directory, **saving
+            )
+
+        return resumes(train, "plain", (1, 3, 4, 5, 8, 11)), resumes(stopping_early, "early", (4, 5, 7, 8))
+
+    assert values_of(2, tmp_path, run) == [(([], 6), ([], 3))] * 2
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_only_whole_checkpoints_are_resumed_and_none_is_ignored(tmp_path, framework):
+    def run():
+        import importlib
+
+        del os.environ["RANK"]
+        support = importlib.import_module(f"support.{framework}_training")
+        latest = support.ResumeCallback().latest
+        assert latest() is None
+        weights = support.train(every_steps=4)
+        newest = Path(latest())
+        shutil.copytree(newest.parent, "checkpoints/.draft-killed")
+        assert (latest(), newest.parent.name) == (str(newest), "step-000000008")
+
+        os.truncate(newest if newest.is_file() else newest / "optimizer.pt", 10)
+        assert Path(latest()).parent.name == "step-000000004"
+        assert support.train(every_steps=4) == weights
+        assert [name[:8] for name in sorted(os.listdir("checkpoints"))] == [
+            "damaged-",
+            "step-000",
+            "step-000",
+        ]
+
+        support.ResumeCallback.latest = lambda _: None
+        with pytest.raises(
+            CheckpointError, match=r"starts at step 0, but it holds step-000000008. Pass .*latest\(\)"
+        ):
+            support.train()
+        for manifest in Path("checkpoints").glob("*/manifest.json"):
+            manifest.unlink()
+        with pytest.raises(CheckpointError, match=r"No checkpoint in .* can be read"):
+            latest()
+
+    values_of(1, tmp_path, run)

@@ -1,0 +1,76 @@
+"""Other people's trainers through a real preemption and a crash, on two nodes."""
+
+import pytest
+
+from support.interruptions import endings
+
+# Run 1 pauses at step 3 until the notice comes, and is killed at step 11. Run 0 is left alone.
+INTERRUPTED = """
+    from dist_runtime.rank import stopping
+
+    def on_step(step):
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        report(x=cfg.x, step=step, attempt=attempt)
+        if (cfg.x, attempt, step) == (1, 0, 3):
+            wait_until(lambda: stopping.listen()._needs_attention)
+        if (cfg.x, attempt, step, RANK) == (1, 1, 11, 1):
+            wait_until(lambda: list(HERE.glob("sweep/1/checkpoints/step-*8")))
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+TRAINER = """
+    from support import {0}_training
+    return {0}_training.train(on_step, every_steps=4)
+"""
+# As docs/frameworks.md has it.
+ACCELERATE = """
+    import torch
+    from accelerate import Accelerator
+    from support.training import digest, draw, make_net, seed
+
+    accelerator = Accelerator()
+    assert (accelerator.num_processes, accelerator.process_index) == (2, RANK)
+    net = make_net()
+    del net.never_used
+    model, optimizer = accelerator.prepare(net, torch.optim.AdamW(net.parameters(), lr=0.01))
+    seed(RANK)
+
+    folder = dist_runtime.init().output_dir
+    start = max((int(path.name) for path in folder.glob("[0-9]*")), default=0)
+    if start:
+        accelerator.load_state(folder / str(start))
+    for step in range(start, 10):
+        if dist_runtime.should_stop(step):
+            accelerator.save_state(folder / "draft")
+            accelerator.wait_for_everyone()
+            if accelerator.is_main_process and step > start:
+                (folder / "draft").rename(folder / str(step))
+            return
+        optimizer.zero_grad()
+        accelerator.backward(model(torch.randn(4, 6) * draw()).square().mean())
+        optimizer.step()
+        on_step(step + 1)
+    return digest(*net.parameters())
+"""
+
+
+def preempt_run_1(lab, cluster, app):
+    cluster.app(INTERRUPTED + app)
+    sweep = cluster.sweep("nodes=2 partition=grace runs_per_job=2", "x=0,1")
+    cluster.await_reports(2, x=1, step=3)
+    lab.preempt(cluster.status(1).attempts[0].hosts[0])
+    sweep.succeeds()
+    unbroken, interrupted = cluster.values()
+    assert interrupted == unbroken is not None
+    return [row["step"] for row in cluster.reports(x=1, rank=1)]
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_preemption_redoes_no_step_and_a_crash_those_since_the_last_save(lab, cluster, framework):
+    assert preempt_run_1(lab, cluster, TRAINER.format(framework)) == [*range(1, 12), *range(9, 13)]
+    assert endings(cluster, 1) == ["preemption", "crash", "completed"]
+    assert [attempt.saved_step for attempt in cluster.status(1).attempts[:2]] == [3, 8]
+
+
+def test_accelerate_sees_the_world_and_resumes_with_should_stop(lab, cluster):
+    assert preempt_run_1(lab, cluster, ACCELERATE) == list(range(1, 11))
+    assert endings(cluster, 1) == ["preemption", "completed"]

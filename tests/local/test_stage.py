@@ -1,0 +1,106 @@
+"""`stage()` without a cluster."""
+
+import logging
+import os
+import re
+import threading
+from pathlib import Path
+
+import pytest
+
+from dist_runtime import stage
+from dist_runtime.rank import copying, staging
+from support import wait_for
+from support.project import NO_TORCH
+
+
+@pytest.fixture
+def disk(tmp_path):
+    yield tmp_path / "local disk"
+    staging._holds.release()
+    assert not list(tmp_path.glob("local disk/*"))
+
+
+def test_a_folder_is_copied_whole_with_its_links_followed(tmp_path, disk):
+    source = tmp_path / "é 100%\n"
+    (source / "empty").mkdir(parents=True)
+    (tmp_path / "blob").write_bytes(b"\0\1" * 5_000_000)
+    (source / "linked").symlink_to("../blob")
+    (source / "broken").symlink_to("nowhere")
+    (source / "tool").touch(0o555)
+    source.chmod(0o555)
+    local = stage(source, directory=disk)
+    assert (local.name, local.is_relative_to(disk)) == (source.name, True)
+    assert sorted(os.listdir(local)) == ["broken", "empty", "linked", "tool"]
+    assert not (local / "linked").is_symlink()
+    assert (local / "linked").read_bytes() == (tmp_path / "blob").read_bytes()
+    assert (local / "tool").stat().st_mode & 0o777 == 0o555
+    assert stage(f"{source}/", directory=disk) == local != stage(tmp_path / "blob", directory=disk)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda source: source.rmdir(), "There is no .* to stage"),
+        (
+            lambda source: (source / "up").symlink_to("."),
+            "up cannot be staged: it is a link to a folder above",
+        ),
+        (lambda source: os.mkfifo(source / "pipe"), "pipe cannot be staged: it is neither"),
+        (lambda source: (source.parent / "file").touch(), "Nothing can be staged in .*file"),
+    ],
+)
+def test_what_cannot_be_staged(tmp_path, disk, spoil, message):
+    (tmp_path / "data").mkdir()
+    spoil(tmp_path / "data")
+    with pytest.raises(OSError, match=message):
+        stage(tmp_path / "data", directory=tmp_path / "file" if (tmp_path / "file").exists() else disk)
+
+
+def test_a_long_copy_tells_its_progress(tmp_path, disk, monkeypatch, caplog):
+    told = threading.Event()
+    (tmp_path / "data").write_bytes(bytes(2_000_000))
+    monkeypatch.setattr(copying, "REPORT_EVERY_S", 0.01)
+    monkeypatch.setattr(copying.shutil, "copystat", lambda *_: told.wait())
+    monkeypatch.setattr(
+        copying.log,
+        "filters",
+        [lambda record: "100% of 2.0 MB" not in record.getMessage() or told.set() or True],
+    )
+    with caplog.at_level(logging.INFO):
+        stage(tmp_path / "data", directory=disk)
+    assert "2.0 MB in 1 files" in caplog.messages[-1]
+
+
+def test_when_the_copying_rank_dies_another_starts_over(project):
+    project.write("data/a", "first")
+    project.write("data/b", "second")
+    project.app("""
+        if cfg.x == 1:
+            import shutil
+            shutil.copystat = lambda *_: (report(), time.sleep(1000))
+        local = dist_runtime.stage("data", directory="disk")
+        report(files=[path.read_text() for path in sorted(local.iterdir())])
+    """)
+    first = project.python("app.py", "x=1", SLURM_JOB_ID="7")
+    project.await_reports(1)
+    second = project.python("app.py", SLURM_JOB_ID="7")
+    waiting = rf"-> FLOCK +ADVISORY +WRITE +{second.process.pid} "
+    wait_for(lambda: re.search(waiting, Path("/proc/locks").read_text()), "the second to wait its turn")
+    first.process.kill()
+    second.succeeds()
+    assert project.reports()[-1]["files"] == ["first", "second"]
+    assert not list(project.path.glob("disk/*"))
+
+
+def test_a_slow_copy_and_the_wait_for_it_are_no_hang(project):
+    project.write("data", "slow")
+    project.app("""
+        import shutil
+        from dist_runtime.rank import pulse
+        shutil.copystat = lambda *_: time.sleep(5)
+        pulse.own.beat(1)
+        return dist_runtime.stage("data").read_text()
+    """)
+    project.sweep(f"ranks_per_node=2 hang_timeout_s=2 max_restarts=0 {NO_TORCH}").succeeds()
+    assert project.values() == ["slow"]
