@@ -4,33 +4,15 @@ import logging
 
 import hydra
 import torch
-import torch.distributed as dist
+from digits import accuracy, load_data, make_net
 from omegaconf import DictConfig
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler
 
 import dist_runtime
 
 log = logging.getLogger(__name__)
-
-
-def load_data() -> tuple[TensorDataset, TensorDataset]:
-    pixels, digits = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
-    held_out = torch.arange(len(labels)) % 5 == 0
-    return TensorDataset(images[~held_out], labels[~held_out]), TensorDataset(
-        images[held_out], labels[held_out]
-    )
-
-
-@torch.no_grad()
-def accuracy(model: nn.Module, data: TensorDataset, rt: dist_runtime.Runtime) -> float:
-    images, labels = (tensor[rt.rank :: rt.world_size].to(rt.device) for tensor in data.tensors)
-    correct = (model.eval()(images).argmax(dim=1) == labels).sum()
-    dist.all_reduce(correct)
-    return float(correct) / len(data)
 
 
 @hydra.main(config_path="conf", config_name="train", version_base="1.3")
@@ -42,7 +24,7 @@ def main(cfg: DictConfig) -> float:
     sampler: DistributedSampler[int] = DistributedSampler(train_data, seed=cfg.seed)
     loader = DataLoader(train_data, batch_size=max(1, cfg.batch_size // rt.world_size), sampler=sampler)
 
-    net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, 10)).to(rt.device)
+    net = make_net().to(rt.device)
     # Otherwise DDP sums in another order just after a resume, which changes the last bits.
     model = DistributedDataParallel(net, find_unused_parameters=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr)
@@ -55,6 +37,7 @@ def main(cfg: DictConfig) -> float:
             loss.backward()
             optimizer.step()
             checkpoints.step()  # saves when due; saves and leaves when SLURM wants the nodes
+    checkpoints.save()  # for score.py
 
     result = accuracy(net, validation_data, rt)
     log.info("lr=%g on %d ranks: validation accuracy %.4f", cfg.lr, rt.world_size, result)
