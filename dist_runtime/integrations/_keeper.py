@@ -15,6 +15,9 @@ from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
 from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.shelf import Damaged, Shelf
 
+# The trainings that this process has finished: by folder, the run and the last step.
+finished: dict[Shelf, tuple[object, int]] = {}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -25,18 +28,22 @@ class Options:
     keep: int
     shelf: Shelf
 
-    @classmethod
-    def checked(
-        cls,
-        every_steps: int | None,
-        every_s: float | None,
-        keep: int,
-        directory: str | os.PathLike[str] | None,
-    ) -> "Options":
+
+class Saving:
+    """The arguments of both callbacks."""
+
+    def __init__(
+        self,
+        *,
+        every_steps: int | None = None,
+        every_s: float | None = None,
+        keep: int = 2,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
         check_arguments(every_steps, every_s, keep)
         hydra_run.refuse_ignored_launcher()
         path = hydra_run.output_dir() / "checkpoints" if directory is None else Path(directory).absolute()
-        return cls(every_steps, every_s, keep, Shelf(path))
+        self._options = Options(every_steps, every_s, keep, Shelf(path))
 
 
 def latest(shelf: Shelf) -> Path | None:
@@ -71,37 +78,50 @@ class Keeper:
             then=lambda _: (str(options.shelf.path), uuid.uuid4().hex),
             answer=tuple[str, str],
         )
-        self._shelf = Shelf(Path(path))
-        self._cadence = Cadence(options.every_steps, options.every_s, self.peers.rank == 0)
+        self.shelf = Shelf(Path(path))
+        earlier = {shelf: steps for shelf, (run, steps) in finished.items() if run is hydra_run.identity()}
+        if self.shelf in earlier:
+            raise CheckpointError(
+                f"{path} is that of a training which this run has finished, so this one would resume from "
+                "it. Give each its own: ResumeCallback(directory=...)."
+            )
+        # Or a second training's saves would be no progress until they had caught up with the first.
+        self._earlier_steps = sum(earlier.values())
+        self._cadence = Cadence(
+            options.every_steps, options.every_s, self.peers.rank == 0, self._earlier_steps
+        )
         self._step: int | None = None
 
     def boundary(self, step: int, write: Callable[[Path], None]) -> None:
         """Call it wherever the loop could be taken up again. `write` fills a folder, on every rank."""
         before, self._step = self._step, step
         if before is None:
-            self.peers.together(f"Using {self._shelf.path}", lambda: step, self._check_start, type(None))
+            self.peers.together(f"Using {self.shelf.path}", lambda: step, self._check_start, type(None))
             self._cadence.begin(step)
         elif step != before and (due := self._cadence.boundary(step)):
             self._save(step, write)
             if due == "stop":
-                stopping.answer(step)
+                stopping.answer(self._earlier_steps + step)
                 raise Interrupted
 
+    def finish(self, step: int) -> None:
+        pulse.own.beat(self._earlier_steps + step)
+        finished[self.shelf] = hydra_run.identity(), step
+
     def _check_start(self, steps: list[int]) -> None:
-        newest, damage = _look(self._shelf)
+        newest, damage = _look(self.shelf)
         if len(set(steps)) > 1:
             raise CheckpointError(f"the ranks start at steps {sorted(set(steps))}. {self._how_to_resume}")
         if newest is not None and shelves.step_of(newest) > steps[0]:
             raise CheckpointError(
-                f"training starts at step {steps[0]}, but it holds {newest.name}. {self._how_to_resume}, "
-                "or give a second training in one run a directory of its own"
+                f"training starts at step {steps[0]}, but it holds {newest.name}. {self._how_to_resume}"
             )
-        self._shelf.pass_over(damage)
-        self._shelf.sweep_up()
+        self.shelf.pass_over(damage)
+        self.shelf.sweep_up()
 
     def _save(self, step: int, write: Callable[[Path], None]) -> None:
-        started, doing = time.monotonic(), f"Saving step {step} in {self._shelf.path}"
-        draft = self._shelf.draft(f"{self._token}-{step}")
+        started, doing = time.monotonic(), f"Saving step {step} in {self.shelf.path}"
+        draft = self.shelf.draft(f"{self._token}-{step}")
         make = functools.partial(draft.mkdir, parents=True, exist_ok=True)
         self.peers.together(doing, make, lambda _: None, type(None))
         # Outside `together`: a rank that failed would wait there for those in the framework's barrier.
@@ -114,7 +134,7 @@ class Keeper:
         self._cadence.committed(step, total_s)
 
     def _commit(self, draft: Path, step: int) -> None:
-        self._shelf.refuse_later(step)
+        self.shelf.refuse_later(step)
         shelves.flush(draft)
-        self._shelf.commit(draft, step, self.peers.world_size, alike=[])
-        self._shelf.prune(self._keep)
+        self.shelf.commit(draft, step, self.peers.world_size, alike=[])
+        self.shelf.prune(self._keep)

@@ -40,6 +40,7 @@ class Feed:
             # Of a loader with no length, Lightning has read ahead.
             "ahead": getattr(self._fetcher, "batches", []),
             "fetched": self._fetcher.fetched,
+            "validation_has_workers": any(_has_lasting_workers(each) for each in self._validation_loaders),
             "random": self._random_state(),
         }
 
@@ -47,6 +48,8 @@ class Feed:
         self._at_start, self._is_first_iter = saved["at_start"], saved["is_first_iter"]
         with pulse.own.busy():
             self._read_up_to(saved["fetched"]) if saved["loaders"] is None else self._jump(saved)
+            if saved["validation_has_workers"]:
+                self._start_validation_workers()
         self._fetcher.batches = saved["ahead"]
         self._set_random_state(saved["random"])
 
@@ -76,6 +79,20 @@ class Feed:
                 f"{fetcher.fetched}. Resume with the same data and batch size."
             )
 
+    def _start_validation_workers(self) -> None:
+        """Left to the next validation, that would draw a seed which the unbroken run drew earlier."""
+        trainer = self._trainer
+        trainer.validating = True
+        trainer.fit_loop.epoch_loop.val_loop.setup_data()
+        trainer.training = True
+        for loader in self._validation_loaders:
+            if getattr(loader, "persistent_workers", False):
+                iter(loader)
+
+    @property
+    def _validation_loaders(self) -> list[Any]:
+        return list(getattr(self._trainer.fit_loop.epoch_loop.val_loop._combined_loader, "flattened", []))
+
     @property
     def _fetcher(self) -> Any:
         return self._trainer.fit_loop._data_fetcher
@@ -101,3 +118,7 @@ def _sharded_sampler(loader: Any) -> Any:
     """Lightning shards a sampler that it does not know by making a data set of it, which hides its state."""
     found = (getattr(getattr(part, "dataset", None), "_sampler", None) for part in loaders.parts(loader))
     return next((sampler for sampler in found if sampler is not None), None)
+
+
+def _has_lasting_workers(loader: object) -> bool:
+    return getattr(loader, "_iterator", None) is not None

@@ -6,11 +6,11 @@ agree, and a resumed run takes that turn as if nothing had happened.
 """
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import logging
 import os
-import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,16 +19,16 @@ import torch
 
 from dist_runtime.integrations import _keeper
 from dist_runtime.integrations._lightning_data import Feed
-from dist_runtime.rank import lightning_layout, pulse
+from dist_runtime.rank import lightning_layout, pulse, signals
 from dist_runtime.rank.checkpoint import shelf as shelves
 from dist_runtime.rank.checkpoint.saving import rank_file
-from dist_runtime.system import processes
 
 __all__ = ["ResumeCallback"]
 
 log = logging.getLogger(__name__)
 
 _FILE = "lightning.ckpt"
+_BATCHES_BEFORE_WARNING = 100
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -40,22 +40,13 @@ else:
     _Callback = type("_Callback", tuple(importlib.import_module(name).Callback for name in _packages), {})
 
 
-class ResumeCallback(_Callback):
+class ResumeCallback(_keeper.Saving, _Callback):
     """Saves as `fit` trains and when the run must stop. Pass `latest()` to `fit` as `ckpt_path`.
 
     The arguments are those of `Checkpointer`. A step is one of `trainer.global_step`.
     """
 
-    def __init__(
-        self,
-        *,
-        every_steps: int | None = None,
-        every_s: float | None = None,
-        keep: int = 2,
-        directory: str | os.PathLike[str] | None = None,
-    ) -> None:
-        self._options = _keeper.Options.checked(every_steps, every_s, keep, directory)
-        self._fit: _Fit | None = None
+    _fit: "_Fit | None" = None
 
     def latest(self) -> str | None:
         """The newest whole checkpoint, or None in a run that has yet to save."""
@@ -70,7 +61,12 @@ class ResumeCallback(_Callback):
             self._fit = _Fit(trainer, keeper, is_in_use=lambda: self in trainer.callbacks)
 
     def on_train_end(self, trainer: Any, pl_module: object) -> None:
-        pulse.own.beat(trainer.global_step)
+        if self._fit is not None:
+            self._fit.keeper.finish(trainer.global_step)
+
+    def on_load_checkpoint(self, trainer: object, pl_module: object, checkpoint: dict[str, Any]) -> None:
+        if self._fit is not None:
+            self._fit.keep_best_models(checkpoint.get("callbacks", {}))
 
     def teardown(self, trainer: object, pl_module: object, stage: str) -> None:
         self._end_fit()
@@ -96,23 +92,41 @@ class _Fit:
     """One call of `fit`, with our steps put into that Trainer's loops."""
 
     def __init__(self, trainer: Any, keeper: _keeper.Keeper, is_in_use: Callable[[], bool]) -> None:
-        self._trainer, self._keeper, self._feed = trainer, keeper, Feed(trainer)
-        self._has_begun = False
+        self._trainer, self.keeper, self._feed = trainer, keeper, Feed(trainer)
+        self._batches, self._accumulation = 0, trainer.accumulate_grad_batches
+        self._placed_by_logger = [
+            each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None
+        ]
         self.patches = contextlib.ExitStack()
         loop = trainer.fit_loop
         for owner, name, around in (
-            (trainer._signal_connector, "register_signal_handlers", _keeping_sigterm),
+            (trainer._signal_connector, "register_signal_handlers", signals.keeping_sigterm),
+            (trainer.strategy, "load_checkpoint", self._load),
             (loop, "_load_combined_loader_states", self._before_first_iter),
             (loop.epoch_loop, "on_run_start", self._feed.around_epoch_start),
             (loop.epoch_loop, "advance", self._before_batch),
         ):
             self._patch(owner, name, around, is_in_use)
 
+    def keep_best_models(self, states: dict[str, Any]) -> None:
+        """A logger makes a new version_N per attempt, and there ModelCheckpoint would forget its best."""
+        for callback in self._placed_by_logger if self._is_from_the_shelf(self._trainer.ckpt_path) else ():
+            if os.path.isdir(earlier := states.get(callback.state_key, {}).get("dirpath") or ""):
+                callback.dirpath = earlier
+
     def _patch(self, owner: object, name: str, around: Any, is_in_use: Callable[[], bool]) -> None:
         original = getattr(owner, name)
         # The Tuner takes all callbacks out while it tries learning rates and batch sizes in these loops.
-        setattr(owner, name, lambda *args: around(original, *args) if is_in_use() else original(*args))
+        patched = functools.partial(around, original)
+        setattr(owner, name, lambda *args, **kwargs: (patched if is_in_use() else original)(*args, **kwargs))
         self.patches.callback(delattr, owner, name)
+
+    def _load(self, load: Callable[..., object], path: str, weights_only: bool | None = None) -> object:
+        # torch's safe loader refuses a DictConfig among the hyperparameters, and this file is our own.
+        return load(path, weights_only=False if self._is_from_the_shelf(path) else weights_only)
+
+    def _is_from_the_shelf(self, path: str | None) -> bool:
+        return Path(path or "").parent.parent == self.keeper.shelf.path
 
     def _before_first_iter(self, load_rank_0s_states: Callable[[], None]) -> None:
         if self._own_file() is None:
@@ -120,10 +134,16 @@ class _Fit:
         self._feed.note_new_loaders()
 
     def _before_batch(self, advance: Callable[[object], None], fetcher: object) -> None:
-        if not self._has_begun:
-            self._has_begun = True
+        if not self._batches:
             self._take_up()
-        self._keeper.boundary(self._trainer.global_step, self._write)
+        self._batches += 1
+        if self._batches == _BATCHES_BEFORE_WARNING * self._accumulation and not self._trainer.global_step:
+            log.warning(
+                "trainer.global_step is still 0 after %d batches, so nothing is saved. Step the optimizers "
+                "that self.optimizers() returns, and not the raw ones.",
+                self._batches,
+            )
+        self.keeper.boundary(self._trainer.global_step, self._write)
         advance(fetcher)
 
     def _take_up(self) -> None:
@@ -138,12 +158,13 @@ class _Fit:
         for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
             loop.on_iteration_done()
         trainer.callback_metrics.update(saved["metrics"])
+        trainer.accumulate_grad_batches = saved["accumulation"] or trainer.accumulate_grad_batches
         self._feed.apply(saved["feed"])
 
     def _own_file(self) -> Path | None:
         """This rank's part of the checkpoint that `fit` was given, if these ranks saved it through us."""
         folder = Path(self._trainer.ckpt_path or "").parent
-        peers = self._keeper.peers
+        peers = self.keeper.peers
         is_ours = (
             shelves.is_checkpoint(folder) and shelves.read_manifest(folder).world_size == peers.world_size
         )
@@ -153,17 +174,14 @@ class _Fit:
         trainer = self._trainer
         with _writing_at_once(trainer.strategy):
             trainer.save_checkpoint(draft / _FILE, weights_only=False)
-        own = {"metrics": dict(trainer.callback_metrics), "feed": self._feed.capture()}
-        torch.save(own, draft / rank_file(self._keeper.peers.rank))
-
-
-def _keeping_sigterm(register_handlers: Callable[[], None]) -> None:
-    """Lightning's own handler runs a collective at any instant, and then exits as if it had finished."""
-    ours = signal.getsignal(signal.SIGTERM)
-    with processes.signal_mask(signal.SIG_BLOCK, {signal.SIGTERM}):
-        register_handlers()
-        if signal.getsignal(signal.SIGTERM) is not ours:
-            signal.signal(signal.SIGTERM, ours)
+        # A schedule sets the accumulation as an epoch starts, which a resumed epoch does not.
+        accumulation = trainer.accumulate_grad_batches
+        own = {
+            "metrics": dict(trainer.callback_metrics),
+            "accumulation": None if accumulation == self._accumulation else accumulation,
+            "feed": self._feed.capture(),
+        }
+        torch.save(own, draft / rank_file(self.keeper.peers.rank))
 
 
 @contextlib.contextmanager

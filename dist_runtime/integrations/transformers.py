@@ -27,21 +27,11 @@ except ModuleNotFoundError as error:
 __all__ = ["ResumeCallback"]
 
 
-class ResumeCallback(TrainerCallback):
+class ResumeCallback(_keeper.Saving, TrainerCallback):
     """Saves as the Trainer trains and when the run must stop. Pass `latest()` to `train`.
 
     The arguments are those of `Checkpointer`. A step is one of `state.global_step`.
     """
-
-    def __init__(
-        self,
-        *,
-        every_steps: int | None = None,
-        every_s: float | None = None,
-        keep: int = 2,
-        directory: str | os.PathLike[str] | None = None,
-    ) -> None:
-        self._options = _keeper.Options.checked(every_steps, every_s, keep, directory)
 
     def latest(self) -> str | None:
         """The newest whole checkpoint, or None in a run that has yet to save."""
@@ -51,13 +41,15 @@ class ResumeCallback(TrainerCallback):
     def on_init_end(self, args: Any, *_: object, **__: object) -> None:
         args.restore_callback_states_from_checkpoint = True  # or early stopping would count from 0 again
 
-    def on_train_begin(self, args: Any, *_: object, **__: object) -> None:
+    def on_train_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
         if args.world_size != (ranks := placement.detect(os.environ).world_size):
             raise StartupError(
                 f"The Trainer sees {args.world_size} of this run's {ranks} ranks, so each would train a copy "
                 "of its own. On CPUs, pass use_cpu=True to TrainingArguments; under srun, call "
                 "dist_runtime.init() before you make them."
             )
+        if state.global_step:
+            args.eval_on_start = False  # it would count for early stopping and the best model
         self._trainer = _calling_trainer(args)
         self._keeper = _keeper.Keeper(
             self._options, "Pass resume_from_checkpoint=callback.latest() to train()"
@@ -75,7 +67,7 @@ class ResumeCallback(TrainerCallback):
     on_substep_end = on_prediction_step
 
     def on_train_end(self, args: object, state: Any, *_: object, **__: object) -> None:
-        pulse.own.beat(state.global_step)
+        self._keeper.finish(state.global_step)
 
     def _write(self, draft: Path) -> None:
         trainer = self._trainer

@@ -12,10 +12,10 @@ from typing import Any
 import wrapt
 
 from dist_runtime.errors import StartupError
-from dist_runtime.rank import placement
+from dist_runtime.rank import placement, signals
 from dist_runtime.record.plan import Layout
 
-_TRAINERS = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+_TRAINERS = ("lightning.pytorch.trainer", "pytorch_lightning.trainer")
 _FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
 _ALL_DEVICES = ("auto", -1, "-1")
 
@@ -36,9 +36,14 @@ def adapt_on_import(layout: Layout) -> None:
             lambda found: wrapt.wrap_function_wrapper(found, name, wrapper), module
         )
 
-    for module in _TRAINERS:
-        wrap_on_import(module, "Trainer.__init__", construct)
-        wrap_on_import(module, "Trainer.fit", fit)
+    for package in _TRAINERS:
+        wrap_on_import(f"{package}.trainer", "Trainer.__init__", construct)
+        wrap_on_import(f"{package}.trainer", "Trainer.fit", fit)
+        wrap_on_import(
+            f"{package}.connectors.signal_connector",
+            "_SignalConnector.register_signal_handlers",
+            lambda register, *_: signals.keeping_sigterm(register),
+        )
     for module in _FABRICS:
         wrap_on_import(module, "Fabric.__init__", construct)
 

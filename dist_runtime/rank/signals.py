@@ -39,6 +39,15 @@ def on_sigterm(callback: Callable[[], None]) -> None:
     shield_workers()
 
 
+def keeping_sigterm(register_handlers: Callable[[], None]) -> None:
+    """Lightning's own handler runs a collective at any instant, and then exits as if it had finished."""
+    ours = signal.getsignal(signal.SIGTERM)
+    with signal_mask(signal.SIG_BLOCK, _TERM):
+        register_handlers()
+        if signal.getsignal(signal.SIGTERM) is not ours:
+            signal.signal(signal.SIGTERM, ours)
+
+
 @functools.cache
 def shield_workers() -> None:
     start = BaseProcess.start

@@ -7,9 +7,6 @@ import os
 import shutil
 from pathlib import Path
 
-import pytest
-
-from dist_runtime.errors import CheckpointError
 from support.ranks import values_of
 
 
@@ -37,6 +34,7 @@ def resumes(train, name, at=None, **options):
 def test_lightning(tmp_path):
     def run():
         os.environ.update(LOCAL_RANK=os.environ["RANK"], TORCHELASTIC_RUN_ID="test")
+        from lightning.pytorch.callbacks import GradientAccumulationScheduler
         from lightning.pytorch.plugins import AsyncCheckpointIO
         from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -67,6 +65,10 @@ def test_lightning(tmp_path):
             "stream": tried("stream", some, stream=True),
             "stateful stream": tried("stateful-stream", (2, 3, 4, 7), stream=True, kind=StatefulDataLoader),
             "accumulating": tried("accumulating", trainer={"accumulate_grad_batches": 3}),
+            "scheduled": tried("scheduled", (5,), callbacks=[GradientAccumulationScheduler({1: 2})]),
+            "validating": tried(
+                "validating", (2,), validating={"num_workers": 1, "persistent_workers": True}
+            ),
             "by steps": tried("steps", (3, 4, 6), trainer=steps),
             "reloading": tried("reloading", some, trainer={"reload_dataloaders_every_n_epochs": 1}),
             "async": tried("async", (2,), trainer={"plugins": [AsyncCheckpointIO()]}),
@@ -77,7 +79,7 @@ def test_lightning(tmp_path):
 
     for found, is_as_without_the_callback in values_of(2, tmp_path, run):
         assert {name: wrong for name, (wrong, _) in found.items() if wrong} == {}
-        assert [count for _, count in found.values()] == [11, 3, 3, 3, 3, 3, 3, 4, 5, 3, 3, 1, 3]
+        assert [count for _, count in found.values()] == [11, 3, 3, 3, 3, 3, 3, 4, 5, 1, 1, 3, 3, 1, 3]
         assert is_as_without_the_callback
 
 
@@ -91,7 +93,7 @@ def test_transformers(tmp_path):
         def stopping_early(on_step, directory, **saving):
             best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "save_total_limit": 1}
             every = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
-            shared = {"output_dir": "best", "save_total_limit": None}
+            shared = {"output_dir": "best", "save_total_limit": None, "eval_on_start": True}
             callbacks = [EarlyStoppingCallback(3, early_stopping_threshold=10)]
             return train(
                 on_step, arguments=best | every | shared, callbacks=callbacks, directory=directory, **saving
@@ -100,39 +102,3 @@ def test_transformers(tmp_path):
         return resumes(train, "plain", (1, 3, 4, 5, 8, 11)), resumes(stopping_early, "early", (4, 5, 7, 8))
 
     assert values_of(2, tmp_path, run) == [(([], 6), ([], 3))] * 2
-
-
-@pytest.mark.parametrize("framework", ["lightning", "transformers"])
-def test_only_whole_checkpoints_are_resumed_and_none_is_ignored(tmp_path, framework):
-    def run():
-        import importlib
-
-        del os.environ["RANK"]
-        support = importlib.import_module(f"support.{framework}_training")
-        latest = support.ResumeCallback().latest
-        assert latest() is None
-        weights = support.train(every_steps=4)
-        newest = Path(latest())
-        shutil.copytree(newest.parent, "checkpoints/.draft-killed")
-        assert (latest(), newest.parent.name) == (str(newest), "step-000000008")
-
-        os.truncate(newest if newest.is_file() else newest / "optimizer.pt", 10)
-        assert Path(latest()).parent.name == "step-000000004"
-        assert support.train(every_steps=4) == weights
-        assert [name[:8] for name in sorted(os.listdir("checkpoints"))] == [
-            "damaged-",
-            "step-000",
-            "step-000",
-        ]
-
-        support.ResumeCallback.latest = lambda _: None
-        with pytest.raises(
-            CheckpointError, match=r"starts at step 0, but it holds step-000000008. Pass .*latest\(\)"
-        ):
-            support.train()
-        for manifest in Path("checkpoints").glob("*/manifest.json"):
-            manifest.unlink()
-        with pytest.raises(CheckpointError, match=r"No checkpoint in .* can be read"):
-            latest()
-
-    values_of(1, tmp_path, run)

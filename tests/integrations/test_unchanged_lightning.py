@@ -84,20 +84,22 @@ def test_trainer_and_fabric_run_on_the_launchers_ranks_or_say_why_not(cluster):
         assert "would start processes in every rank" in row["spawning"]
 
 
-def test_a_run_that_lightning_ends_on_sigterm_has_not_completed(project):
+def test_sigterm_to_one_rank_neither_completes_the_run_nor_hangs_it(project):
     project.app(
         top=MODEL,
         body="""
             import lightning
 
             def on_step(model):
-                if (os.environ["TORCHELASTIC_RESTART_COUNT"], model.global_step) == ("0", 3):
+                if (os.environ["TORCHELASTIC_RESTART_COUNT"], RANK, model.global_step) == ("0", 1, 3):
                     os.kill(os.getpid(), signal.SIGTERM)
+                if (os.environ["TORCHELASTIC_RESTART_COUNT"], RANK, model.global_step) == ("0", 1, 6):
+                    wait_for_file("never")
 
             trainer = lightning.Trainer(**QUIET)
             trainer.fit(make_model(lightning, on_step))
             return trainer.global_step
         """,
     )
-    project.sweep().succeeds()
-    assert (project.values(), len(endings(project))) == ([16], 2)
+    project.sweep("ranks_per_node=2").succeeds()
+    assert (project.values(), endings(project)) == ([8], ["crash", "completed"])

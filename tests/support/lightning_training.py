@@ -3,8 +3,10 @@
 import importlib
 
 import torch
+from omegaconf import OmegaConf
 from torch.utils.data import DataLoader, IterableDataset
 
+from dist_runtime.integrations import _keeper
 from dist_runtime.integrations.lightning import ResumeCallback
 from support.training import BATCHES, EPOCHS, Samples, digest, draw, make_net, seed
 
@@ -34,6 +36,9 @@ def train(
     package="lightning",
     kind=DataLoader,
     loading=(),
+    validating=(),
+    callbacks=(),
+    is_new_attempt=True,
     noise=0.1,
     stream=False,
     trainer=(),
@@ -47,6 +52,7 @@ def train(
             super().__init__()
             self.net = make_net()
             del self.net.never_used
+            self.save_hyperparameters({"cfg": OmegaConf.create({"lr": 0.01})})
 
         def setup(self, stage):
             seed(self.global_rank)
@@ -71,8 +77,10 @@ def train(
             return kind(data, batch_size=3, shuffle=True, **dict(loading))
 
         def val_dataloader(self):
-            return DataLoader(Samples(4, 0), batch_size=2)
+            return DataLoader(Samples(4, 0), batch_size=2, **dict(validating))
 
+    if is_new_attempt:
+        _keeper.finished.clear()
     torch.set_num_threads(1)
     resume, model = ResumeCallback(**options), Model()
     quiet = {
@@ -81,6 +89,6 @@ def train(
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    fitter = pl.Trainer(**{"max_epochs": EPOCHS, "callbacks": [resume], **quiet, **dict(trainer)})
+    fitter = pl.Trainer(**{"max_epochs": EPOCHS, "callbacks": [resume, *callbacks], **quiet, **dict(trainer)})
     fitter.fit(model, ckpt_path=resume.latest())
     return digest(*model.state_dict().values(), torch.tensor(fitter.optimizers[0].param_groups[0]["lr"]))

@@ -3,11 +3,12 @@
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
+from dist_runtime.integrations import _keeper
 from dist_runtime.integrations.transformers import ResumeCallback
 from support.training import BATCHES, EPOCHS, digest
 
 
-def train(on_step=None, *, arguments=(), callbacks=(), **options):
+def train(on_step=None, *, arguments=(), callbacks=(), is_new_attempt=True, **options):
     """Returns a digest of the final weights. `on_step(step)` comes in each step."""
 
     class Observer(TrainerCallback):
@@ -15,6 +16,8 @@ def train(on_step=None, *, arguments=(), callbacks=(), **options):
             if on_step is not None:
                 on_step(state.global_step + 1)
 
+    if is_new_attempt:
+        _keeper.finished.clear()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     sizes = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}

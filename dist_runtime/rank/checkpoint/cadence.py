@@ -23,7 +23,10 @@ def check_arguments(every_steps: int | None, every_s: float | None, keep: int) -
 class Cadence:
     """From the moment that one exists, notices are ours to answer and the run counts as resumable."""
 
-    def __init__(self, every_steps: int | None, every_s: float | None, is_main: bool) -> None:
+    def __init__(
+        self, every_steps: int | None, every_s: float | None, is_main: bool, earlier_steps: int = 0
+    ) -> None:
+        self._earlier_steps = earlier_steps  # of the run's other trainings; the supervisor is told the sum
         self._every_steps, self._every_s, self._is_main = every_steps, every_s, is_main
         self._agreement = stopping.listen()
         self._due_at = self._due_step = math.inf
@@ -32,14 +35,14 @@ class Cadence:
             supervisor.send(Listening(can_resume=True))
 
     def begin(self, step: int) -> None:
-        pulse.own.resume_at(step)
+        pulse.own.resume_at(self._earlier_steps + step)
         self._count_from(step)
         self.set_timer()
 
     def boundary(self, step: int) -> Literal["stop", "save"] | None:
         """What is due now that this many steps are done. It is the same on every rank."""
         agreement = self._agreement
-        pulse.own.beat(step)
+        pulse.own.beat(self._earlier_steps + step)
         if time.monotonic() >= self._due_at:
             self.set_timer()  # in case the ranks miss each other this time
             agreement.want_save()
@@ -65,7 +68,7 @@ class Cadence:
         supervisor = link.current()
         if supervisor is None or not self._is_main:
             return
-        supervisor.send(Saved(step))
+        supervisor.send(Saved(self._earlier_steps + step))
         if total_s > supervisor.assignment.notice_s and not self._has_warned:
             self._has_warned = True
             log.warning(

@@ -1,0 +1,79 @@
+"""What the callbacks do with the checkpoints that they find. Each framework is imported once."""
+
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dist_runtime.errors import CheckpointError
+from dist_runtime.rank import pulse
+from support import ROOT
+from support.ranks import values_of
+
+
+def only_whole_checkpoints_are_resumed_and_none_is_ignored(support):
+    latest = support.ResumeCallback().latest
+    assert latest() is None
+    weights = support.train(every_steps=4)
+    newest = Path(latest())
+    shutil.copytree(newest.parent, "checkpoints/.draft-killed")
+    assert (latest(), newest.parent.name) == (str(newest), "step-000000008")
+
+    os.truncate(newest if newest.is_file() else newest / "optimizer.pt", 10)
+    assert Path(latest()).parent.name == "step-000000004"
+    assert support.train(every_steps=4) == weights
+    assert [name[:8] for name in sorted(os.listdir("checkpoints"))] == ["damaged-", "step-000", "step-000"]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(support.ResumeCallback, "latest", lambda _: None)
+        with pytest.raises(CheckpointError, match=r"at step 0, but it holds step-000000008. Pass .*latest"):
+            support.train()
+    for manifest in Path("checkpoints").glob("*/manifest.json"):
+        manifest.unlink()
+    with pytest.raises(CheckpointError, match=r"No checkpoint in .* can be read"):
+        latest()
+
+
+def a_second_training_needs_its_own_folder_and_counts_on(support):
+    support.train(directory="first", every_steps=4)
+    with pytest.raises(CheckpointError, match="Give each its own"):
+        support.train(directory="first", is_new_attempt=False)
+    told = []
+    support.train(lambda _: told.append(pulse.own.step), directory="second", is_new_attempt=False)
+    assert (told, pulse.own.step) == (list(range(12, 24)), 24)
+
+
+def stored_checkpoints_resume(support, framework):
+    steps = []
+    shutil.copytree(ROOT / "tests/stored/format-1/frameworks" / framework, "stored")
+    support.train(steps.append, directory="stored")
+    assert steps == [11, 12]
+
+
+def lightnings_best_model_outlasts_a_new_logger_version(support):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loggers import CSVLogger
+
+    def best():
+        keeper = ModelCheckpoint(monitor="rises")
+        trainer = {"logger": CSVLogger("."), "enable_checkpointing": True}
+        support.train(directory="best", every_steps=5, callbacks=[keeper], trainer=trainer)
+        return os.path.relpath(keeper.best_model_path)
+
+    assert best() == best() == "lightning_logs/version_0/checkpoints/epoch=0-step=4.ckpt"
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
+    def run():
+        del os.environ["RANK"]
+        support = importlib.import_module(f"support.{framework}_training")
+        only_whole_checkpoints_are_resumed_and_none_is_ignored(support)
+        a_second_training_needs_its_own_folder_and_counts_on(support)
+        stored_checkpoints_resume(support, framework)
+        if framework == "lightning":
+            lightnings_best_model_outlasts_a_new_logger_version(support)
+
+    values_of(1, tmp_path, run)
