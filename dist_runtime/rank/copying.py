@@ -33,7 +33,6 @@ class _Listing:
 def copy(source: Path, target: Path, disk: Path) -> None:
     """Links are followed: they would lead back to the shared file system, or nowhere."""
     started, listing = time.monotonic(), _Listing()
-    log.info("Staging %s on %s", source, socket.gethostname())
     _list(str(source), "", listing, frozenset())
     _check_room(source, disk, listing)
     for name in listing.folders:

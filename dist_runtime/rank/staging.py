@@ -7,16 +7,22 @@ that could time out, and if that rank dies the next one starts over.
 import atexit
 import fcntl
 import hashlib
+import logging
+import multiprocessing
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
 from dist_runtime.rank import copying, link, pulse
 from dist_runtime.system import tenancy
 
+log = logging.getLogger(__name__)
+
+_INHERITED = "DIST_RUNTIME_STAGE"  # for ranks that the first one starts later, as Lightning does
 # The first of these that is set is the same for all ranks of a job on this node.
-_JOB_VARIABLES = ("SUBMITIT_LOCAL_JOB_ID", "SLURM_JOB_ID", "MASTER_PORT")
+_JOB_VARIABLES = ("SUBMITIT_LOCAL_JOB_ID", "SLURM_JOB_ID", _INHERITED, "MASTER_PORT")
 
 _holds = tenancy.Holds()
 
@@ -32,12 +38,19 @@ def stage(path: str | os.PathLike[str], *, directory: str | os.PathLike[str] | N
     Raises:
         OSError: The source cannot be read, or the disk has no room for it.
     """
+    if multiprocessing.current_process().daemon:
+        raise RuntimeError(
+            "stage() is called in a worker, whose copy would not outlast it. Call it before you make the "
+            "loader or pool, and hand the path on."
+        )
     source = Path(os.path.abspath(os.path.expanduser(path)))
     if not source.exists():
         raise FileNotFoundError(f"There is no {source} to stage. Give a file or folder that the nodes share.")
     with pulse.own.busy():
         home = _job_folder(directory) / hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
         home.mkdir(exist_ok=True)
+        if not (home / "whole").exists():
+            log.info("Staging %s on %s: one rank copies, and the others wait", source, socket.gethostname())
         with tenancy.locked(home, fcntl.LOCK_EX):
             if not (home / "whole").exists():
                 _copy(source, home)
@@ -48,6 +61,7 @@ def _copy(source: Path, home: Path) -> None:
     draft = home / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
+    tenancy.await_removals(home.parents[1])  # or their room would count as taken
     try:
         copying.copy(source, draft / source.name, disk=home.parents[1])
         draft.rename(home / "whole")
@@ -58,7 +72,8 @@ def _copy(source: Path, home: Path) -> None:
 def _job_folder(directory: str | os.PathLike[str] | None) -> Path:
     chosen = directory or os.environ.get("SLURM_TMPDIR") or os.environ.get("TMPDIR") or tempfile.gettempdir()
     base = Path(os.path.abspath(os.path.expanduser(chosen)))
-    folder = tenancy.folder_for(base, next(filter(None, map(os.getenv, _JOB_VARIABLES)), str(os.getpid())))
+    job = next(filter(None, map(os.getenv, _JOB_VARIABLES)), None)
+    folder = tenancy.folder_for(base, job or os.environ.setdefault(_INHERITED, str(os.getpid())))
     if supervisor := link.current():
         supervisor.register.add(folder)  # before it exists, so that no kill can leave it behind
     else:

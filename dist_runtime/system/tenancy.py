@@ -55,11 +55,17 @@ class Holds:
 
 
 def remove_unheld(base: Path) -> None:
-    with contextlib.suppress(OSError):
-        for name in (name for name in os.listdir(base) if name.startswith(_prefix())):
-            with contextlib.suppress(OSError), locked(base / name, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                # Renamed first, so that one which is half removed never passes for a whole one.
-                shutil.rmtree((base / name).rename(folder_for(base, uuid.uuid4().hex)), ignore_errors=True)
+    for folder in _folders_in(base):
+        with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            # Renamed first, so that one which is half removed never passes for a whole one.
+            shutil.rmtree(folder.rename(folder_for(base, uuid.uuid4().hex)), ignore_errors=True)
+
+
+def await_removals(base: Path) -> None:
+    for folder in _folders_in(base):
+        with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_SH):
+            pass
+    remove_unheld(base)  # a last holder that let go just then has taken us for another
 
 
 class Register:
@@ -80,6 +86,12 @@ class Register:
     def remove_unheld(self) -> None:
         for base in {folder.parent for folder in self.folders()}:
             remove_unheld(base)
+
+
+def _folders_in(base: Path) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return [base / name for name in os.listdir(base) if name.startswith(_prefix())]
+    return []
 
 
 def _prefix() -> str:

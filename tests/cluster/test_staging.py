@@ -72,7 +72,7 @@ def test_what_a_job_left_when_all_of_it_was_killed_goes_with_the_next_stage(lab,
     sweep = cluster.sweep(f"nodelist=node01 {NO_TORCH}", **ON_THE_NODE)
     cluster.await_reports(1)
     supervisor = supervisor_of(cluster)
-    doomed = [supervisor, *supervisor.children(recursive=True)]
+    doomed = [*supervisor.children(recursive=True), supervisor]  # SLURM reaps the rest once that is gone
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for process in doomed:
             action(process)

@@ -1,6 +1,8 @@
 """`stage()` without a cluster."""
 
+import fcntl
 import logging
+import multiprocessing
 import os
 import re
 import threading
@@ -10,12 +12,14 @@ import pytest
 
 from dist_runtime import stage
 from dist_runtime.rank import copying, staging
+from dist_runtime.system import tenancy
 from support import wait_for
 from support.project import NO_TORCH
 
 
 @pytest.fixture
-def disk(tmp_path):
+def disk(tmp_path, monkeypatch):
+    monkeypatch.setenv(staging._INHERITED, "test")
     yield tmp_path / "local disk"
     staging._holds.release()
     assert not list(tmp_path.glob("local disk/*"))
@@ -55,6 +59,37 @@ def test_what_cannot_be_staged(tmp_path, disk, spoil, message):
     spoil(tmp_path / "data")
     with pytest.raises(OSError, match=message):
         stage(tmp_path / "data", directory=tmp_path / "file" if (tmp_path / "file").exists() else disk)
+
+
+def test_a_loaders_worker_is_refused(tmp_path, disk, monkeypatch):
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    with pytest.raises(RuntimeError, match="before you make the loader"):
+        stage(tmp_path, directory=disk)
+
+
+def test_the_room_is_counted_once_another_rank_has_removed_what_a_killed_job_left(tmp_path, disk):
+    (tmp_path / "data").touch()
+    (leftover := tenancy.folder_for(disk, "killed")).mkdir(parents=True)
+    staging_rank = threading.Thread(target=lambda: stage(tmp_path / "data", directory=disk))
+    with tenancy.locked(leftover, fcntl.LOCK_EX):
+        staging_rank.start()
+        waiting = rf"-> FLOCK +ADVISORY +READ +{os.getpid()} "
+        wait_for(lambda: re.search(waiting, Path("/proc/locks").read_text()), "it to wait for the removal")
+    staging_rank.join()
+    assert (len(list(disk.glob("*/*/whole/data"))), leftover.exists()) == (1, False)
+
+
+def test_ranks_that_the_first_one_starts_share_its_copy(project):
+    project.write("data", "")
+    project.app("""
+        import subprocess
+        report(path=dist_runtime.stage("data", directory="disk"))
+        if cfg.x == 0:
+            subprocess.run([sys.executable, "app.py", "x=1"], env=os.environ | {"MASTER_PORT": "1"}, check=True)
+    """)
+    project.python("app.py").succeeds()
+    first, second = project.reports()
+    assert first["path"] == second["path"]
 
 
 def test_a_long_copy_tells_its_progress(tmp_path, disk, monkeypatch, caplog):
