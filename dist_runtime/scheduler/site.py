@@ -1,13 +1,14 @@
 """What a site's configuration says."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from dist_runtime.scheduler import commands
 
 
-def read_config() -> dict[str, str]:
-    return dict(re.findall(r"^(\w+) += *(.*)$", commands.run("scontrol", "show", "config"), re.MULTILINE))
+def read_config(run: Callable[..., str] = commands.run) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) += *(.*)$", run("scontrol", "show", "config"), re.MULTILINE))
 
 
 def read_partitions() -> list[dict[str, str]]:
@@ -20,3 +21,15 @@ def longest_array(config: Mapping[str, str]) -> int:
     tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
     size = int(config.get("MaxArraySize", 1))
     return max(1, min(size, int(tasks[1])) if tasks else size)
+
+
+def longest_job_min(partitions: list[dict[str, str]], asked: str | None) -> float:
+    """In the most generous of the partitions that are asked for, or in the default one."""
+    chosen = [
+        each
+        for each in partitions
+        if (each["PartitionName"] in asked.split(",") if asked else each.get("Default") == "YES")
+    ]
+    limits = [re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", each.get("MaxTime", "")) for each in chosen]
+    minutes = ((int(at[1] or 0) * 24 + int(at[2])) * 60 + int(at[3]) if at else math.inf for at in limits)
+    return max(minutes, default=math.inf)

@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from dist_runtime.errors import Refusal
@@ -44,11 +44,13 @@ class SlurmScheduler:
     def submit(self, request: script.Request, script_file: Path) -> Submission:
         """Raises Refusal, AtLimit or ArrayTooLong if there is no job, and Unreachable if there may be one."""
         request.logs.base.mkdir(parents=True, exist_ok=True)
-        return commands.submission_in(self._sbatch(request, script_file, "--parsable"))
+        with _as_our_errors(request):
+            return commands.submission_in(_sbatch(request, script_file, "--parsable"))
 
     def rehearse(self, request: script.Request, script_file: Path) -> str:
         """When SLURM would start the job. It raises as `submit` does, and queues nothing."""
-        return self._sbatch(request, script_file, "--test-only").strip()
+        with _as_our_errors(request):
+            return _sbatch(request, script_file, "--test-only").strip() + _time_limit_warning(request)
 
     def pause(self) -> None:
         time.sleep(self._slowing(0.2, 5))
@@ -100,21 +102,36 @@ class SlurmScheduler:
                 except commands.SlurmError as error:
                     raise Unreachable(str(error)) from None
 
-    def _sbatch(self, request: script.Request, script_file: Path, option: str) -> str:
-        files.write_bytes(script_file, script.encode(request))
-        arguments = [option, *script.sbatch_arguments(request), os.fspath(script_file)]
-        try:
-            # No timeout: sbatch retries a busy controller by itself.
-            answer = commands.run("sbatch", *arguments, timeout_s=None)
-            if option == "--parsable":
-                commands.submission_in(answer)
-            return answer
-        except commands.SlurmError as error:
-            raise Unreachable(str(error)) if error.may_pass else _meaning(str(error), request) from None
-
     def _slowing(self, shortest_s: float, longest_s: float) -> float:
         """An interval that grows with the wait, and reaches its longest after ten minutes."""
         return min(longest_s, max(shortest_s, (time.monotonic() - self._started) * longest_s / 600))
+
+
+def _sbatch(request: script.Request, script_file: Path, option: str) -> str:
+    files.write_bytes(script_file, script.encode(request))
+    arguments = [option, *script.sbatch_arguments(request), os.fspath(script_file)]
+    return commands.run("sbatch", *arguments, timeout_s=None)  # it retries a busy controller by itself
+
+
+@contextlib.contextmanager
+def _as_our_errors(request: script.Request) -> Iterator[None]:
+    try:
+        yield
+    except commands.SlurmError as error:
+        raise Unreachable(str(error)) if error.may_pass else _meaning(str(error), request) from None
+
+
+def _time_limit_warning(request: script.Request) -> str:
+    """By default SLURM takes such a job, gives it a start time, and leaves it pending for ever."""
+    asked, partition = request.directives.get("time"), request.directives.get("partition")
+    with contextlib.suppress(commands.SlurmError):
+        most = site.longest_job_min(site.read_partitions(), str(partition) if partition else None)
+        if isinstance(asked, int) and asked > most:
+            return (
+                f"\nWarning: the partition allows {most:.0f} minutes, so unless your QOS lifts that, these "
+                f"jobs of {asked} will never start. Lower hydra.launcher.timeout_min."
+            )
+    return ""
 
 
 def _squeue(users: set[int], *options: str) -> str:

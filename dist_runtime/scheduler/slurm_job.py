@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-import re
 import shutil
 import signal
 import socket
@@ -14,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dist_runtime.record.plan import Batch
-from dist_runtime.scheduler import commands, relay
+from dist_runtime.scheduler import commands, relay, site
 from dist_runtime.scheduler.interface import Cancelled, JobView, Task
 from dist_runtime.system import processes
 from dist_runtime.system.hostlist import expand_hosts
@@ -86,11 +85,8 @@ class SlurmJob:
 
     @functools.cached_property
     def _kill_wait_s(self) -> int:
-        with contextlib.suppress(commands.SlurmError):
-            if found := re.search(
-                r"^KillWait += (\d+)", self._run("scontrol", "show", "config"), re.MULTILINE
-            ):
-                return int(found[1])
+        with contextlib.suppress(commands.SlurmError, KeyError):
+            return int(site.read_config(self._run)["KillWait"].split()[0])
         return _USUAL_KILL_WAIT_S
 
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:

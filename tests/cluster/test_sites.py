@@ -93,6 +93,18 @@ def test_a_dry_run(lab, cluster):
     assert not (cluster.path / "sweep/.dist").exists()
 
 
+def test_a_dry_run_warns_of_a_time_limit_that_the_partition_never_grants(own_cluster):
+    lab, project = own_cluster("--nodes", "1")
+    lab.run("scontrol", "update", "PartitionName=main", "MaxTime=1-01:30:00")
+    project.app("pass")
+    output = project.sweep("dry_run=true timeout_min=${x}", "x=1530,1531").succeeds()
+    assert (
+        output.count("Warning")
+        == output.count("allows 1530 minutes, so unless your QOS lifts that, these jobs of 1531")
+        == 1
+    )
+
+
 def test_optuna_with_failed_killed_and_requeued_trials(lab, cluster):
     cluster.app("""
         trial, attempt = HydraConfig.get().job.num, int(os.environ["TORCHELASTIC_RESTART_COUNT"])
