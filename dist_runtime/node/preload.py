@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dist_runtime.errors import StartupError
+from dist_runtime.node import teardown
 from dist_runtime.rank import frozen
 from dist_runtime.record.plan import Code
 
@@ -30,6 +31,8 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     gc.disable()
     for name in _ALWAYS:
         importlib.import_module(name)
+    _warm_up_parsers()
+    teardown.drop_torchs_finalizers()
     frozen.import_from(code)
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])
@@ -38,6 +41,15 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     sys.path[:] = [entry for entry in sys.path if entry != import_root or entry in path]
     gc.freeze()  # a collection in a rank would touch these objects, and so copy their pages
     gc.enable()
+
+
+def _warm_up_parsers() -> None:
+    """ANTLR builds its tables as it parses, which would be a fifth of each rank's start."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from omegaconf import OmegaConf
+
+    OverridesParser.create().parse_overrides(["a/b=c_d", "a.b=1", '+a=[1.5,"b"]'])
+    OmegaConf.resolve(OmegaConf.create({"a": {"b": 1}, "c": "d/${a.b}/${oc.select:a.e,1}.log"}))
 
 
 def _import_checked(name: str) -> None:

@@ -1,5 +1,6 @@
 """An app that runs under `python app.py` runs under the launcher."""
 
+import gzip
 import sys
 
 import pytest
@@ -195,3 +196,38 @@ def test_a_sibling_named_like_a_module_that_the_template_loaded(project):
     project.app("import statistics; return statistics.OURS")
     project.sweep().succeeds()
     assert project.values() == [True]
+
+
+def test_a_rank_exits_as_python_does(project):
+    project.app(
+        top="""
+            import atexit, ctypes, gzip, threading
+
+            class Global:
+                def __del__(self, path=HERE / "finalized"):
+                    path.touch()
+        """,
+        body="""
+            import torch
+            global kept, zipped
+            kept, zipped = Global(), gzip.GzipFile(HERE / "zipped", "w")
+            zipped.write(b"never closed")
+            torch.only_here = open(HERE / "python", "w")
+            torch.only_here.write("never closed")
+            libc = ctypes.CDLL(None)
+            libc.fopen.restype = libc.strdup.restype = ctypes.c_void_p
+            libc.fputs(b"never closed", ctypes.c_void_p(libc.fopen(bytes(HERE / "c"), b"w")))
+            libc["__cxa_atexit"](libc.system, ctypes.c_void_p(libc.strdup(b"touch handled-in-c")), None)
+            atexit.register((HERE / "handled").touch)
+            threading.Timer(0.2, (HERE / "joined").touch).start()
+        """,
+    )
+    project.sweep().succeeds()
+    assert [
+        name
+        for name in ("finalized", "handled", "handled-in-c", "joined")
+        if not (project.path / name).exists()
+    ] == []
+    assert {(project.path / name).read_text() for name in ("python", "c")} == {"never closed"}
+    assert gzip.decompress((project.path / "zipped").read_bytes()) == b"never closed"
+    assert project.status().attempts[0].fallout == ""
