@@ -12,10 +12,12 @@ from dist_runtime.node.post import Post
 from dist_runtime.node.tally import Tally
 from dist_runtime.node.tenure import Tenure
 from dist_runtime.record.status import Failure
+from dist_runtime.system import processes
 
 
 async def lead(post: Post, tenure: Tenure) -> int:
     """Returns the job's exit status, once every supervisor has been told it."""
+    processes.allow_open_files(post.batch.layout.tasks)
     lobby = Lobby(post)
     for ledger in tenure.ledgers:
         ledger.record.sweep_up()
@@ -36,5 +38,5 @@ async def _attempt(post: Post, lobby: Lobby, ledger: Ledger) -> Tally:
         if not tally.lost:
             await Conductor(post, lobby, ledger, tally).conduct()
     except StartupError as error:
-        tally.failures.append(Failure(socket.gethostname(), f"cannot start: {error}", "setup"))
+        tally.fail(Failure(socket.gethostname(), f"cannot start: {error}", "setup"))
     return tally

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,18 @@ from dist_runtime.errors import StartupError
 from dist_runtime.node import meeting
 from dist_runtime.node.channel import Channel
 from dist_runtime.node.leader import lead
-from dist_runtime.node.messages import BEAT_S, Clear, Cleared, Dump, Dumped, FromLeader, Leave, Notice, Start
+from dist_runtime.node.messages import (
+    BEAT_S,
+    Clear,
+    Cleared,
+    Dump,
+    Dumped,
+    FromLeader,
+    FromRank,
+    Leave,
+    Notice,
+    Start,
+)
 from dist_runtime.node.post import Post
 from dist_runtime.node.ranks import Ranks
 from dist_runtime.node.tally import Tally
@@ -25,6 +37,8 @@ from dist_runtime.scheduler.slurm_job import SlurmJob
 from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
+
+_TURN_S = 2
 
 
 def main() -> None:
@@ -56,7 +70,7 @@ def _take_over(post: Post, host: str, what: str, *, is_last: bool = False) -> in
 
 async def _supervise(post: Post, tenure: Tenure) -> int:
     asyncio.get_running_loop().set_exception_handler(_unless_a_peer_left)
-    supervisor = _Supervisor(post)
+    supervisor = Supervisor(post, Ranks)
     serving = asyncio.create_task(supervisor.serve())
     try:
         return await (lead(post, tenure) if post.hosts_leader else serving)
@@ -71,14 +85,14 @@ def _unless_a_peer_left(loop: asyncio.AbstractEventLoop, context: dict[str, Any]
         loop.default_exception_handler(context)
 
 
-class _Supervisor:
-    def __init__(self, post: Post) -> None:
+class Supervisor:
+    def __init__(self, post: Post, make_ranks: Callable[[Post, Callable[[FromRank], None]], Ranks]) -> None:
         self._post = post
         self._leader: Channel[FromLeader] | None = None
         self._unsent: list[object] = []
-        self._ranks = Ranks(post, self._send)  # it imports torch while the nodes meet
+        self._ranks = make_ranks(post, self.send)  # it imports torch while the nodes meet
         for number in processes.NOTICES:
-            asyncio.get_running_loop().add_signal_handler(number, self._send, Notice(int(number)))
+            asyncio.get_running_loop().add_signal_handler(number, self.send, Notice(int(number)))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
 
     async def serve(self) -> int:
@@ -105,7 +119,7 @@ class _Supervisor:
             signal.signal(number, signal.SIG_IGN)
         self._ranks.close()
 
-    def _send(self, message: object) -> None:
+    def send(self, message: object) -> None:
         if self._leader is None:
             self._unsent.append(message)
         else:
@@ -113,7 +127,7 @@ class _Supervisor:
 
     async def _beat(self) -> None:
         while True:
-            self._send(self._ranks.beat())
+            self.send(self._ranks.beat())
             await asyncio.sleep(BEAT_S)
 
     async def _obey(self, order: FromLeader) -> None:
@@ -124,11 +138,11 @@ class _Supervisor:
                 self._ranks.ask_to_stop()
             case Dump(is_doomed):
                 for stack in await self._ranks.stacks(is_doomed):
-                    self._send(stack)
-                self._send(Dumped())
+                    self.send(stack)
+                self.send(Dumped())
             case Clear():
-                self._send(self._ranks.beat())
-                self._send(Cleared(await self._ranks.clear()))
+                self.send(self._ranks.beat())
+                self.send(Cleared(await self._ranks.clear()))
 
     async def _stand_in(self, what: str) -> int:
         """The leader is gone. Every survivor offers to close the attempt."""
@@ -137,4 +151,13 @@ class _Supervisor:
         log.error("The first supervisor, on %s, %s", first_node, what)
         if self._post.hosts_leader:
             return os.EX_TEMPFAIL
+        await self._await_turn()
         return await asyncio.to_thread(_take_over, self._post, first_node, what)
+
+    async def _await_turn(self) -> None:
+        """The second node goes first, then two more, then four: or every node would ask SLURM at once."""
+        task = self._post.job.task
+        for _ in range(max(0, task.node_rank.bit_length() - 1) + (task.local_id > 0)):
+            await asyncio.sleep(_TURN_S)
+            if await asyncio.to_thread(self._post.record.is_closed, task.life):
+                return

@@ -30,6 +30,8 @@ class Tally:
     stopped: set[int] = field(default_factory=set)
     exited: set[int] = field(default_factory=set)
     failures: list[Failure] = field(default_factory=list)  # as they arrived: nodes' clocks need not agree
+    failed: set[int | None] = field(default_factory=set)
+    first_own: Failure | None = None  # the first of them that is no echo
     signals: dict[int, Failure] = field(default_factory=dict)  # each as it reads if SLURM did not send it
     lost: list[Failure] = field(default_factory=list)
     hang: Failure | None = None
@@ -53,7 +55,7 @@ class Tally:
             case Stopped():
                 self.stopped.add(rank)
             case Failed(failure):
-                self.failures.append(replace(failure, host=host, step=step))
+                self.fail(replace(failure, host=host, step=step))
             case Listening(can_resume):
                 self.is_listening, self.can_resume = True, self.can_resume or can_resume
             case Saved(saved):
@@ -62,6 +64,12 @@ class Tally:
                 self.signalled(signal.SIGTERM, host, rank)
             case Exited():
                 self._exit(rank, host, report, step)
+
+    def fail(self, failure: Failure) -> None:
+        self.failures.append(failure)
+        self.failed.add(failure.rank)
+        if self.first_own is None and failure.kind != "echo":
+            self.first_own = failure
 
     def signalled(self, number: int, host: str, rank: int | None = None) -> None:
         what = f"was sent {signal.Signals(number).name}, though SLURM is not ending the job"
@@ -85,11 +93,11 @@ class Tally:
     @property
     def cause(self) -> Failure | None:
         """The first failure that did not follow from another."""
-        own = [failure for failure in self.failures if failure.kind != "echo"]
+        own = self.first_own
         # The loss of a node is noticed late, and all but the app's own exceptions may come from it.
-        if self.lost and not (own and own[0].kind == "exception"):
+        if self.lost and not (own and own.kind == "exception"):
             return self.lost[0]
-        return self.hang or next(iter(own + self.failures), None)
+        return self.hang or own or next(iter(self.failures), None)
 
     @property
     def is_over(self) -> bool:
@@ -111,7 +119,7 @@ class Tally:
             return "; ".join([*self.late_deaths[:3], *ending])
         if cause is None:
             return ""
-        others = {seen.rank for seen in self.failures if seen.rank is not None} - {cause.rank}
+        others = {rank for rank in self.failed if rank is not None} - {cause.rank}
         ended = set(range(self.world_size)) - self.exited - self.finished - others - {cause.rank}
         parts = []
         if cause.kind == "echo" and self.finished:
@@ -128,13 +136,13 @@ class Tally:
         what = describe_exit(report.status)
         if rank in self.finished and report.status != 0:
             self.late_deaths.append(f"rank {rank} on {host} {what} after its task had finished")
-        if rank in self.finished or rank in self.stopped or any(seen.rank == rank for seen in self.failures):
+        if rank in self.finished or rank in self.stopped or rank in self.failed:
             return
         if report.status >= 0:
             what += " before its task had finished"
         elif report.ran_out_of_memory:
             what += ", likely for running out of memory: the kernel killed a process for that"
-        self.failures.append(Failure(host, what, _kind(report), rank, step, report.last_words))
+        self.fail(Failure(host, what, _kind(report), rank, step, report.last_words))
 
 
 def _kind(report: Exited) -> Kind:

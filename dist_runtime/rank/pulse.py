@@ -28,18 +28,20 @@ class Pulse:
     def __init__(self, fd: int = -1) -> None:
         self._cells = memoryview(mmap.mmap(fd, SIZE)).cast("q")
         self._counting = threading.Lock()
+        self._own_beats = 0  # reading the cell back would take a tenth of a boundary's time
 
     def beat(self, step: int | None) -> None:
         cells = self._cells
         cells[_STEP] = _UNKNOWN if step is None else step
         cells[_LAST_NS] = time.time_ns()
-        if not cells[_BEATS]:
+        if not self._own_beats:
             cells[_FIRST_STEP], cells[_FIRST_NS] = cells[_STEP], cells[_LAST_NS]
-        cells[_BEATS] += 1
+        cells[_BEATS] = self._own_beats = self._own_beats + 1
 
     def keep_alive(self) -> None:
         """Work between two steps, such as a batch of validation, that shows there is no hang."""
-        self._cells[_BEATS] += self._cells[_BEATS] > 0
+        if self._own_beats:
+            self._cells[_BEATS] = self._own_beats = self._own_beats + 1
 
     def resume_at(self, step: int) -> None:
         self._cells[_STEP] = step

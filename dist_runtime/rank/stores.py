@@ -20,11 +20,13 @@ import torch.distributed as dist
 from dist_runtime.errors import RendezvousError, StartupError
 from dist_runtime.rank import link, placement
 from dist_runtime.record import files
+from dist_runtime.system import processes
 from dist_runtime.system.network import LOOPBACK
 
 T = TypeVar("T")
 
 _LINGER_S = 5
+_CONNECTIONS_PER_RANK = 5  # the group's, NCCL's watchdog's, the checkpoints', and two for the stop agreement
 
 _open: dict[tuple[int, int, bool], dist.TCPStore] = {}
 _times_used: Counter[str] = Counter()
@@ -42,7 +44,9 @@ def fresh_store(
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     key = (os.getpid(), port, serves)
     if key not in _open:
-        if not serves:
+        if serves:
+            processes.allow_open_files(_CONNECTIONS_PER_RANK * world_size)
+        else:
             _refuse_loopback(hostname, world_size)
             _await_server(hostname, port, timeout)
         _open[key] = _connect(hostname, port, serves, timeout, use_libuv)

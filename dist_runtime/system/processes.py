@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import resource
 import signal
 import time
 from collections.abc import Iterable, Iterator
@@ -50,6 +51,12 @@ def signal_main_thread(pid: int, number: int) -> None:
         libc.tgkill(pid, pid, int(number))
     else:
         libc.kill(pid, int(number))
+
+
+def allow_open_files(count: int) -> None:
+    """Besides the usual ones. Most shells allow only 1,024, and SLURM hands that on to the job."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, count + 1024)), hard))
 
 
 def adopt_orphans() -> None:
