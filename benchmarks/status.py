@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
@@ -24,15 +25,12 @@ def measure(folder: str) -> tuple[float, float]:
     return time.monotonic() - started, usage.ru_maxrss / 1024
 
 
-def main() -> None:
+def table() -> Iterator[str]:
+    yield "| `dist-sweep status` on | Time | Peak memory |\n| --- | --- | --- |"
     for runs in (1_000, 10_000):
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run([sys.executable, "-c", WRITE, folder, str(runs)], cwd=TESTS, check=True)
             seconds, megabytes = map(
                 statistics.median, zip(*(measure(folder) for _ in range(5)), strict=True)
             )
-        print(f"{runs:,} runs: {seconds:.2f} s, {megabytes:.0f} MiB")
-
-
-if __name__ == "__main__":
-    main()
+        yield f"| {runs:,} runs | {seconds:.2f} s | {megabytes:.0f} MiB |"

@@ -1,0 +1,42 @@
+"""The cost of our calls to a training loop. The turns are taken inside one job."""
+
+import statistics
+from collections.abc import Iterator
+
+from benchmarks import rows
+from benchmarks.lab import OURS, Lab, Turn
+
+
+def calls(lab: Lab, runs: int) -> Iterator[str]:
+    with lab.turn("calls.py") as turn:
+        turn.start(OURS, 1, 2, "+what=calls", f"+runs={runs}")
+        times = _times(turn, runs, 1e6)
+    flag = times.pop("flag")
+    for name, values in times.items():
+        cost, share = statistics.median(values), statistics.median(flag) / statistics.median(values)
+        yield rows.row(
+            f"An idle `{name}`",
+            rows.figure(values, "us"),
+            f"an all-reduced flag {rows.figure(flag, 'us')}",
+            f"1/{share:.0f}",
+            "at most 2 us and 1/100",
+            cost <= 2 and share >= 100,
+        )
+
+
+def save(lab: Lab, runs: int) -> Iterator[str]:
+    with lab.turn("calls.py") as turn:
+        turn.start(OURS, 1, 1, "+what=saves", f"+runs={runs}")
+        times, first = _times(turn, runs, 1), turn.await_note("first save")["stall_s"]
+    for peer, most in (("`torch.save` + fsync", 0.3), ("one copy", 1.5)):
+        yield rows.ratio(
+            "Stall for a periodic save of 1 GiB", "s", {OURS: times[OURS], peer: times[peer]}, most
+        )
+    yield rows.row(
+        "The same for an attempt's first, which allocates", rows.figure([first], "s"), "", "", "", None
+    )
+
+
+def _times(turn: Turn, runs: int, scale: float) -> dict[str, list[float]]:
+    names = turn.await_note("turn", runs)["times"]
+    return {name: [scale * note["times"][name] for note in turn.notes("turn")] for name in names}
