@@ -14,8 +14,9 @@ from dist_runtime.rank.checkpoint import shelf as shelves
 from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
 from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.shelf import Damaged, Shelf
+from dist_runtime.record import files
 
-# The trainings that this process has finished: by folder, the run and the last step.
+# The trainings that this process has finished: by folder, the run and its steps until then.
 finished: dict[Shelf, tuple[object, int]] = {}
 
 
@@ -85,8 +86,12 @@ class Keeper:
                 f"{path} is that of a training which this run has finished, so this one would resume from "
                 "it. Give each its own: ResumeCallback(directory=...)."
             )
-        # Or a second training's saves would be no progress until they had caught up with the first.
-        self._earlier_steps = sum(earlier.values())
+        self._earlier_steps = self.peers.together(
+            f"Using {path}",
+            lambda: None,
+            lambda _: self._count_earlier(max(earlier.values(), default=0)),
+            int,
+        )
         self._cadence = Cadence(
             options.every_steps, options.every_s, self.peers.rank == 0, self._earlier_steps
         )
@@ -105,8 +110,18 @@ class Keeper:
                 raise Interrupted
 
     def finish(self, step: int) -> None:
-        pulse.own.beat(self._earlier_steps + step)
-        finished[self.shelf] = hydra_run.identity(), step
+        pulse.own.beat(total := self._earlier_steps + step)
+        finished[self.shelf] = hydra_run.identity(), total
+
+    def _count_earlier(self, steps: int) -> int:
+        """Without them, a second training would make no progress until it had caught up with the first.
+
+        They are kept on disk, since a later attempt may skip the first.
+        """
+        path = self.shelf.path / "earlier-steps.json"
+        if steps > (noted := files.read_if_present(path, int) or 0):
+            files.write(path, steps)
+        return max(steps, noted)
 
     def _check_start(self, steps: list[int]) -> None:
         newest, damage = _look(self.shelf)

@@ -66,7 +66,7 @@ def assignments(
     }
     return [
         Assignment(
-            record_dir=str(post.sweep_record.sweep_dir),
+            sweep_dir=str(post.sweep_record.sweep_dir),
             sweep=post.sweep,
             code=post.batch.code,
             run=run,

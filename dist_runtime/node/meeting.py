@@ -120,8 +120,7 @@ class Lobby:
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         channel = Channel[ToLeader](reader, writer, ToLeader)
         hello = await channel.receive_within(_HANDSHAKE_S)
-        is_ours = isinstance(hello, Hello) and secrets.compare_digest(ascii(hello.token), ascii(self._token))
-        if not isinstance(hello, Hello) or not is_ours or self._full.is_set():
+        if not isinstance(hello, Hello) or not self._is_ours(hello) or self._full.is_set():
             channel.close()
             return
         channel.send(Alive())
@@ -130,6 +129,9 @@ class Lobby:
         self._listeners[seat] = asyncio.create_task(self._listen(self._seats[seat]))
         if len(self._seats) == self._post.batch.layout.tasks:
             self._full.set()
+
+    def _is_ours(self, hello: Hello) -> bool:
+        return secrets.compare_digest(ascii(hello.token), ascii(self._token))
 
     async def _listen(self, member: Member) -> None:
         while True:

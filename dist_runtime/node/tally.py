@@ -30,8 +30,9 @@ class Tally:
     stopped: set[int] = field(default_factory=set)
     exited: set[int] = field(default_factory=set)
     failures: list[Failure] = field(default_factory=list)  # as they arrived: nodes' clocks need not agree
-    failed: set[int | None] = field(default_factory=set)
-    first_own: Failure | None = None  # the first of them that is no echo
+    # So that no report has us search them all: their ranks, and the first that is no echo.
+    _failed: set[int | None] = field(default_factory=set, init=False)
+    _first_own: Failure | None = field(default=None, init=False)
     signals: dict[int, Failure] = field(default_factory=dict)  # each as it reads if SLURM did not send it
     lost: list[Failure] = field(default_factory=list)
     hang: Failure | None = None
@@ -67,9 +68,9 @@ class Tally:
 
     def fail(self, failure: Failure) -> None:
         self.failures.append(failure)
-        self.failed.add(failure.rank)
-        if self.first_own is None and failure.kind != "echo":
-            self.first_own = failure
+        self._failed.add(failure.rank)
+        if self._first_own is None and failure.kind != "echo":
+            self._first_own = failure
 
     def signalled(self, number: int, host: str, rank: int | None = None) -> None:
         what = f"was sent {signal.Signals(number).name}, though SLURM is not ending the job"
@@ -93,7 +94,7 @@ class Tally:
     @property
     def cause(self) -> Failure | None:
         """The first failure that did not follow from another."""
-        own = self.first_own
+        own = self._first_own
         # The loss of a node is noticed late, and all but the app's own exceptions may come from it.
         if self.lost and not (own and own.kind == "exception"):
             return self.lost[0]
@@ -119,7 +120,7 @@ class Tally:
             return "; ".join([*self.late_deaths[:3], *ending])
         if cause is None:
             return ""
-        others = {rank for rank in self.failed if rank is not None} - {cause.rank}
+        others = {rank for rank in self._failed if rank is not None} - {cause.rank}
         ended = set(range(self.world_size)) - self.exited - self.finished - others - {cause.rank}
         parts = []
         if cause.kind == "echo" and self.finished:
@@ -136,7 +137,7 @@ class Tally:
         what = describe_exit(report.status)
         if rank in self.finished and report.status != 0:
             self.late_deaths.append(f"rank {rank} on {host} {what} after its task had finished")
-        if rank in self.finished or rank in self.stopped or rank in self.failed:
+        if rank in self.finished or rank in self.stopped or rank in self._failed:
             return
         if report.status >= 0:
             what += " before its task had finished"

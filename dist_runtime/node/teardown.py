@@ -1,14 +1,16 @@
 """A forked rank's exit, without taking apart what the template imported.
 
 Freeing torch object by object, in Python and then in C++, copies every page that the rank shares with the
-template: half a second of CPU per rank, while a notice runs out. All that is the app's own still happens:
-its threads are joined, its exit handlers in Python and in C run, and its objects are finalized.
+template: half a second of CPU per rank, while a notice runs out. The app's threads are still joined, its exit
+handlers run, and its objects are finalized.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
 import io
+import os
 import sys
 import weakref
 
@@ -23,18 +25,32 @@ def drop_torchs_finalizers() -> None:
             finalizer.atexit = False
 
 
-def skip_earlier_c_handlers() -> None:
-    """They run from the latest to the earliest, so one that is `_exit` cuts off all before it."""
+def leave_libraries_standing() -> None:
+    # atexit lets go of its arguments after the last handler, and any of those may still need torch.
+    atexit.register(id, _AfterAllHandlers())
+
+
+def skip_c_handlers() -> None:
+    """For an interrupted rank alone, which has saved and could be killed at any instant.
+
+    They run from the latest to the earliest, so one that is `_exit` cuts off all before it.
+    """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # glibc's
         libc.on_exit(libc._exit, None)
         libc["__cxa_atexit"](libc.fflush, None, None)
 
 
-def leave_libraries_standing() -> None:
-    """As the last of Python's exit handlers. The interpreter clears only the modules that it then finds."""
-    for file in (each for each in gc.get_objects() if type(each) in _BUFFERED):
-        with contextlib.suppress(Exception):  # one that only those libraries refer to would never be closed
-            file.flush()
-    names = [name for name in list(sys.modules) if name.partition(".")[0] in _LEFT_STANDING]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name) for name in names]))
+class _AfterAllHandlers:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        if os.getpid() != self._pid:  # from Python 3.12, a multiprocessing child clears atexit as it starts
+            return
+        for file in (each for each in gc.get_objects() if type(each) in _BUFFERED):
+            with contextlib.suppress(Exception):  # one that only those libraries refer to is never closed
+                file.flush()
+        # The interpreter clears only the modules that it finds here.
+        names = [name for name in list(sys.modules) if name.partition(".")[0] in _LEFT_STANDING]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name) for name in names]))

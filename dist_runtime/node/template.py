@@ -4,7 +4,6 @@ It takes one-byte commands from its supervisor. FORK comes with the new rank's e
 supervisor is gone, however it went, the template ends everything below itself.
 """
 
-import atexit
 import contextlib
 import os
 import select
@@ -32,17 +31,25 @@ _GPU_CURE = "Mend that, or set hydra.launcher.device=cpu to run on CPUs all the 
 def main() -> NoReturn:
     mould = files.decode(os.fsencode(sys.argv[1]), Mould)
     processes.adopt_orphans()
-    atexit.register(teardown.leave_libraries_standing)  # before any library's, and so run after them
     problem = _preload(mould) or _gpu_problem(mould.gpus)
     with socket.socket(fileno=mould.control_fd) as control:
         link_fd = _Template(control, mould, problem).serve()
     os.close(mould.register_fd)
     processes.signal_on_parent_death(signal.SIGKILL)
     if mould.preload is not None:
-        teardown.skip_earlier_c_handlers()
-        entry.run(link_fd)
+        _be_rank(link_fd)
     os.set_inheritable(link_fd, True)
     _become(entry.__name__, str(link_fd))
+
+
+def _be_rank(link_fd: int) -> NoReturn:
+    teardown.leave_libraries_standing()
+    try:
+        entry.run(link_fd)
+    except SystemExit as leaving:
+        if leaving.code == os.EX_TEMPFAIL:
+            teardown.skip_c_handlers()
+        raise
 
 
 def _become(module: str, argument: str) -> NoReturn:

@@ -15,7 +15,7 @@ COMMAND_VARIABLE = "DIST_RUNTIME_COMMAND"
 class Assignment(Struct, frozen=True, tag=True):
     """The first thing that a rank is told."""
 
-    record_dir: str
+    sweep_dir: str
     sweep: Sweep
     code: Code
     run: Run
@@ -34,7 +34,7 @@ class Assignment(Struct, frozen=True, tag=True):
 
     @property
     def record(self) -> folder.SweepRecord:
-        return folder.SweepRecord(Path(self.record_dir))
+        return folder.SweepRecord(Path(self.sweep_dir))
 
 
 class Stop(Struct, frozen=True, tag=True):

@@ -38,11 +38,6 @@ def stage(path: str | os.PathLike[str], *, directory: str | os.PathLike[str] | N
     Raises:
         OSError: The source cannot be read, or the disk has no room for it.
     """
-    if multiprocessing.current_process().daemon:
-        raise RuntimeError(
-            "stage() is called in a worker, whose copy would not outlast it. Call it before you make the "
-            "loader or pool, and hand the path on."
-        )
     source = Path(os.path.abspath(os.path.expanduser(path)))
     if not source.exists():
         raise FileNotFoundError(f"There is no {source} to stage. Give a file or folder that the nodes share.")
@@ -58,6 +53,11 @@ def stage(path: str | os.PathLike[str], *, directory: str | os.PathLike[str] | N
 
 
 def _copy(source: Path, home: Path) -> None:
+    if multiprocessing.current_process().daemon:
+        raise RuntimeError(
+            f"{source} would be staged by a worker, whose copy would not outlast it. Call stage() before you "
+            "make the loader or pool."
+        )
     draft = home / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()

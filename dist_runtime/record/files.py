@@ -19,6 +19,8 @@ class DamagedRecord(RuntimeError):
 class NewerFormat(DamagedRecord):
     """A later version wrote it."""
 
+    CURE = "Upgrade hydra-dist-launcher."
+
 
 def encode(value: object) -> bytes:
     # Unlike msgspec's encoder, json takes the lone surrogates that stand for a path's non-UTF-8 bytes.
@@ -69,8 +71,7 @@ def read_versioned(path: Path, kind: type[T], newest: int) -> T:
         fields = decode(read_bytes(path), dict)
         if isinstance(found := fields.get("format"), int) and found > newest:
             raise NewerFormat(
-                f"{path} has format {found}, and this version reads up to {newest}. "
-                "Upgrade hydra-dist-launcher."
+                f"{path} has format {found}, and this version reads up to {newest}. {NewerFormat.CURE}"
             )
         return msgspec.convert(fields, kind)
     except (ValueError, msgspec.ValidationError) as error:

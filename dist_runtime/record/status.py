@@ -93,7 +93,3 @@ class RunStatus(Struct, frozen=True):
     @property
     def is_finished(self) -> bool:
         return self.state in ("completed", "failed")
-
-    @property
-    def failure(self) -> Failure | None:
-        return self.attempts[-1].failure if self.attempts else None

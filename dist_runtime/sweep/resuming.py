@@ -73,7 +73,7 @@ def _may_resume(survey: Survey, view: RunView) -> bool:
         return True
     if view.is_live or view.state == "completed":
         return False
-    if "Upgrade hydra-dist-launcher" in view.reason:
+    if files.NewerFormat.CURE in view.reason:
         raise Refusal(view.reason)
     # A job that has not put its run's last attempt on record may still be saving.
     queued = (survey.queue or {}).get(view.job_id or "")

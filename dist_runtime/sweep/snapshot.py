@@ -119,4 +119,4 @@ def _too_large(sizes: dict[Path, int]) -> Refusal:
 
 
 def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
+    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.0f} kB"

@@ -43,6 +43,8 @@ def a_second_training_needs_its_own_folder_and_counts_on(support):
     told = []
     support.train(lambda _: told.append(pulse.own.step), directory="second", is_new_attempt=False)
     assert (told, pulse.own.step) == (list(range(12, 24)), 24)
+    support.train(directory="second")  # a later attempt, which skips the first
+    assert pulse.own.step == 24
 
 
 def stored_checkpoints_resume(support, framework):

@@ -201,7 +201,11 @@ def test_a_sibling_named_like_a_module_that_the_template_loaded(project):
 def test_a_rank_exits_as_python_does(project):
     project.app(
         top="""
-            import atexit, ctypes, gzip, threading
+            import atexit, ctypes, gzip, multiprocessing, threading
+
+            def write_down(queue):
+                wait_for_file("handled")
+                (HERE / "queued").write_text(str(sum(len(queue.get(timeout=30)) for _ in range(20))))
 
             class Global:
                 def __del__(self, path=HERE / "finalized"):
@@ -219,6 +223,10 @@ def test_a_rank_exits_as_python_does(project):
             libc.fputs(b"never closed", ctypes.c_void_p(libc.fopen(bytes(HERE / "c"), b"w")))
             libc["__cxa_atexit"](libc.system, ctypes.c_void_p(libc.strdup(b"touch handled-in-c")), None)
             atexit.register((HERE / "handled").touch)
+            queue = multiprocessing.Queue()
+            multiprocessing.Process(target=write_down, args=[queue]).start()
+            for _ in range(20):  # most are pickled only in multiprocessing's exit handler, which comes last
+                queue.put(torch.zeros(50_000).numpy())
             threading.Timer(0.2, (HERE / "joined").touch).start()
         """,
     )
@@ -229,5 +237,6 @@ def test_a_rank_exits_as_python_does(project):
         if not (project.path / name).exists()
     ] == []
     assert {(project.path / name).read_text() for name in ("python", "c")} == {"never closed"}
+    assert (project.path / "queued").read_text() == "1000000"
     assert gzip.decompress((project.path / "zipped").read_bytes()) == b"never closed"
     assert project.status().attempts[0].fallout == ""

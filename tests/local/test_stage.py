@@ -61,8 +61,11 @@ def test_what_cannot_be_staged(tmp_path, disk, spoil, message):
         stage(tmp_path / "data", directory=tmp_path / "file" if (tmp_path / "file").exists() else disk)
 
 
-def test_a_loaders_worker_is_refused(tmp_path, disk, monkeypatch):
+def test_a_loaders_worker_gets_only_what_is_staged(tmp_path, disk, monkeypatch):
+    (tmp_path / "data").touch()
+    local = stage(tmp_path / "data", directory=disk)
     monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    assert stage(tmp_path / "data", directory=disk) == local
     with pytest.raises(RuntimeError, match="before you make the loader"):
         stage(tmp_path, directory=disk)
 

@@ -55,15 +55,14 @@ class Shelf:
                 f"another run has saved {later[0].name} there. Give each run its own directory"
             )
 
-    def commit(self, draft: Path, step: int, world_size: int, alike: list[str]) -> Path:
+    def commit(self, draft: Path, step: int, world_size: int, alike: list[str]) -> None:
         sizes = {str(path.relative_to(draft)): _size(path) for path in draft.rglob("*") if path.is_file()}
         files.write(draft / _MANIFEST, Manifest(FORMAT, step, world_size, alike, sizes))
         _sync(draft)
         # A second save of one step gets a new name: replacing a folder is not atomic.
         serial = max((number + 1 for at, number in map(_order, self.newest_first()) if at == step), default=0)
-        committed = draft.rename(self.path / (f"step-{step:09d}" + (f".{serial}" if serial else "")))
+        draft.rename(self.path / (f"step-{step:09d}" + (f".{serial}" if serial else "")))
         _sync(self.path)
-        return committed
 
     def prune(self, keep: int) -> None:
         kept: set[int] = set()
