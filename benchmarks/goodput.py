@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterator
 
 from benchmarks import rows
-from benchmarks.lab import OURS, STOCK, TORCHRUN, Lab, Turn
+from benchmarks.lab import FORKING, OURS, STOCK, Lab, Turn
 from benchmarks.lifecycle import kill_last_rank
 
 _LENGTH_S, _CRASH_EVERY_S = 600, 60
 _STEP_S, _STATE_MIB, _SAME_INTERVAL = 0.2, 32, 10
-_CONTENDERS = (OURS, STOCK, TORCHRUN)
+_CONTENDERS = (OURS, STOCK, FORKING)
 
 
 def compare(lab: Lab, _runs: int) -> Iterator[str]:
@@ -27,11 +27,11 @@ def compare(lab: Lab, _runs: int) -> Iterator[str]:
     for what, intervals in settings.items():
         found = {name: next(shares) for name in intervals}
         ours, *peers = (f"{found[name]:.1%}, every {every} steps" for name, every in intervals.items())
-        lead = found[OURS] - max(found[STOCK], found[TORCHRUN])
+        lead = found[OURS] - max(found[STOCK], found[FORKING])
         yield rows.row(
             f"Goodput with a crash every minute; save interval {what}",
             ours,
-            f"{STOCK} {peers[0]}; {TORCHRUN} {peers[1]}",
+            f"{STOCK} {peers[0]}; {FORKING} {peers[1]}",
             f"{100 * lead:+.1f} points",
             "at least 95%, and ahead",
             found[OURS] >= 0.95 and lead > 0,
@@ -54,7 +54,7 @@ def _best_interval(lab: Lab, name: str) -> int:
 def _goodputs(lab: Lab, plans: list[tuple[str, int]]) -> list[float]:
     gap_s, began = _CRASH_EVERY_S / len(plans), time.monotonic()
     minutes = _LENGTH_S // _CRASH_EVERY_S
-    shares = []
+    rates, paces = [], []
     with contextlib.ExitStack() as stack:
         turns = [stack.enter_context(lab.turn("ddp.py")) for _ in plans]
         for minute in range(minutes + 1):
@@ -65,12 +65,8 @@ def _goodputs(lab: Lab, plans: list[tuple[str, int]]) -> list[float]:
                 elif minute < minutes:
                     kill_last_rank(turn)
                 else:
-                    shares.append(_goodput(turn))
-    return shares
-
-
-def _goodput(turn: Turn) -> float:
-    """From the command on, at the pace of a step that nothing holds up."""
-    steps = turn.notes("step")
-    step_s = statistics.median(note["compute_s"] for note in steps)
-    return float(steps[-1]["step"] * step_s / (time.time() - turn.began))
+                    steps = turn.notes("step")
+                    rates.append(steps[-1]["step"] / (time.time() - turn.began))
+                    paces.append(statistics.median(note["compute_s"] for note in steps))
+    # From the command on. A step counts for what it takes the quickest contender when nothing holds it up.
+    return [rate * min(paces) for rate in rates]

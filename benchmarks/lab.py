@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parents[1]
 OURS, STOCK, TORCHRUN = "ours", "stock", "torchrun"
+FORKING = "forking torchrun"  # with two flags that few use, its ranks inherit its own import of torch
 
 _SCRIPT = str(ROOT / "tests/lab/slurm-lab")
 _PATIENCE_S = 900
@@ -67,9 +68,10 @@ class Turn:
 
     def start(self, contender: str, nodes: int, ranks: int, *overrides: str, **env: str) -> None:
         """`ranks` is per node. Each rank has one CPU and one thread under every contender."""
-        app = [self._app, f"contender={contender}", *overrides]
-        if contender == TORCHRUN:
-            words = self._torchrun(nodes, ranks, app)
+        app = [self._app, f"contender={contender.split()[-1]}", *overrides]
+        if contender in (TORCHRUN, FORKING):
+            flags = ["--start-method=fork", "--run-path"] if contender == FORKING else []
+            words, env["PYTHONPATH"] = self._torchrun(nodes, ranks, [*flags, *app]), str(self.path)
         else:
             launcher, per_node = ("dist_slurm", "ranks") if contender == OURS else ("submitit_slurm", "tasks")
             keys = [f"nodes={nodes}", f"{per_node}_per_node={ranks}", f"name={self.path.name}"]

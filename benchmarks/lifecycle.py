@@ -10,10 +10,9 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks import rows
-from benchmarks.lab import OURS, STOCK, TORCHRUN, Lab, Turn
+from benchmarks.lab import FORKING, OURS, STOCK, TORCHRUN, Lab, Turn
 
 _STEP_S = 0.1
-_IN_MAIN = ", torch imported in `main`"
 
 
 def eight_ranks(lab: Lab, runs: int) -> Iterator[str]:
@@ -28,18 +27,13 @@ def eight_ranks(lab: Lab, runs: int) -> Iterator[str]:
             if name == OURS:
                 found["notice"] = _notice_s(turn, 8)
                 found["allowed"] = timed["step_s"] + timed["write_s"]
-        if name == TORCHRUN:  # nothing of its app runs on the login node
-            return found | {what + _IN_MAIN: found[what] for what in ("wall", "CPU")}
-        with lab.turn("ddp.py") as turn:
-            turn.start(name, 1, 8, f"step_s={_STEP_S}", IMPORT_IN_MAIN="1")
-            return found | {what + _IN_MAIN: value for what, value in _start(turn, 8).items()}
+        return found
 
-    samples = rows.in_turns(runs, [OURS, STOCK, TORCHRUN], measure)
-    for what in ("wall", "CPU", f"wall{_IN_MAIN}", f"CPU{_IN_MAIN}"):
-        yield rows.ratio(f"Command to first step, 8 ranks: {what}", "s", samples[what], 0.35)
-    yield rows.ratio("Crash to next step, 8 ranks", "s", samples["crash"], 0.1)
-    del samples["memory"][STOCK]
-    yield rows.ratio("Memory per node (PSS), 8 ranks", "MiB", samples["memory"], 1)
+    samples = rows.in_turns(runs, [OURS, STOCK, TORCHRUN, FORKING], measure)
+    for what in ("wall", "CPU"):
+        yield from _ratios(f"Command to first step, 8 ranks: {what}", "s", samples[what], 0.35)
+    yield from _ratios("Crash to next step, 8 ranks", "s", samples["crash"], 0.1)
+    yield from _ratios("Memory per node (PSS), 8 ranks", "MiB", samples["memory"], 1)
     notice, allowed = samples["notice"][OURS], samples["allowed"][OURS]
     beyond_s = statistics.median(notice) - statistics.median(allowed)
     yield rows.row(
@@ -70,14 +64,20 @@ def two_ranks(lab: Lab, runs: int) -> Iterator[str]:
             turn.start(name, 1, 2, "step_s=0.02", "timed_steps=200")
             return {"step": 1e3 * turn.await_note("timed")["step_s"], "crash": _crash_s(turn, 2)}
 
-    samples = rows.in_turns(runs, [OURS, TORCHRUN], measure)
-    yield rows.ratio("Crash to next step, 2 ranks", "s", samples["crash"], 0.25)
-    yield rows.ratio("Step time, 2 ranks", "ms", samples["step"], 1.01)
+    samples = rows.in_turns(runs, [OURS, TORCHRUN, FORKING], measure)
+    yield from _ratios("Crash to next step, 2 ranks", "s", samples["crash"], 0.25)
+    yield from _ratios("Step time, 2 ranks", "ms", samples["step"], 1.01)
 
 
 def kill_last_rank(turn: Turn) -> None:
     latest = max(reversed(turn.notes("first step")), key=lambda note: note["rank"])
     os.kill(_ranks(turn, [latest["pid"]])[0].pid, signal.SIGKILL)
+
+
+def _ratios(what: str, unit: str, samples: dict[str, list[float]], most: float) -> Iterator[str]:
+    forking = samples.pop(FORKING)
+    yield rows.ratio(what, unit, samples, most)
+    yield rows.ratio("The same", unit, {OURS: samples[OURS], FORKING: forking}, most)
 
 
 def _start(turn: Turn, ranks: int) -> dict[str, float]:
@@ -95,10 +95,14 @@ def _notice_s(turn: Turn, count: int) -> float:
     """From the signal that SLURM sends before a time limit."""
     ranks = _ranks(turn, [note["pid"] for note in turn.notes("first step")[-count:]])
     supervisor = ranks[0].parents()[1]
-    started = time.time()
+    checkpoints = "multirun/*/*/0/checkpoints/step-*"
+    before, started = set(turn.path.glob(checkpoints)), time.time()
     supervisor.send_signal(signal.SIGUSR2)
     turn.wait_for(lambda: not any(rank.is_running() for rank in ranks), pause_s=0.01)
-    return time.time() - started
+    seconds = time.time() - started
+    if set(turn.path.glob(checkpoints)) <= before:
+        raise RuntimeError("The ranks have gone without saving.")
+    return seconds
 
 
 def _memory_mib(turn: Turn) -> float:

@@ -55,11 +55,12 @@ def _column(nodes: int) -> Iterator[tuple[str, str]]:
         "Idle: leader's CPU; messages a second",
         f"{idle.leader_cpu_s / idle.seconds:.1%}; {idle.messages / idle.seconds:,.0f}",
     )
+    yield "Lost leader, until the last supervisor has left", f"{lost.seconds:.2f} s"
     for phase, (seconds, cpu_s) in crowd.measure(nodes).items():
         yield f"Ranks, {phase}: time; store's CPU", f"{seconds:.2f} s; {cpu_s:.2f} s"
     every = [idle, *costs.values(), lost]
     yield (
-        "Calls to SLURM: " + ", ".join(["idle", *costs, "lost leader"]),
+        "Requests to the scheduler: " + ", ".join(["idle", *costs, "lost leader"]),
         ", ".join(str(cost.slurm_calls) for cost in every),
     )
     yield "New files, in the same order", ", ".join(str(cost.new_files) for cost in every)

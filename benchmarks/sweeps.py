@@ -37,5 +37,5 @@ def short_runs(lab: Lab, runs: int) -> Iterator[str]:
             return {"CPU": done["cpu_s"] - turn.cpu_at_start, "wall": done["at"] - turn.began}
 
     samples = rows.in_turns(runs, [OURS, STOCK], measure)
-    yield rows.ratio("100 short runs: CPU", "s", samples["CPU"], 0.2)
-    yield rows.ratio("100 short runs: wall", "s", samples["wall"], None)
+    yield rows.ratio("100 short runs, in one job against 100 jobs: CPU", "s", samples["CPU"], 0.2)
+    yield rows.ratio("The same: wall", "s", samples["wall"], None)
