@@ -66,8 +66,9 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
 @main.command()
 @_FOLDER
 def wait(folder: str | None) -> None:
-    """Watch until no run is live, submitting what the site had no room for.
+    """Watch until no run is live.
 
+    Meanwhile it submits what the site had no room for.
     Exits with 0 if all runs completed, 1 if any failed, and 3 if the rest were cancelled.
     """
     _wait(open_sweep(folder))
@@ -78,7 +79,10 @@ def wait(folder: str | None) -> None:
 @click.option("--rank", type=click.IntRange(min=0), default=0, help="Whose output to show (0).")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
 def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
-    """Print a run's output; by default that of the first to fail, or else of one that runs."""
+    """Print a run's output.
+
+    By default that of the first to fail, or else of one that runs.
+    """
     opened, views = _chosen(words)
     log_files.show(opened, log_files.most_telling(views), rank, follow)
 
@@ -90,7 +94,8 @@ def cancel(words: tuple[str, ...]) -> None:
     opened, views = _chosen(words)
     cancelled = cancelling.cancel(opened.survey, {view.index for view in views})
     where = display.printable(str(opened.survey.record.sweep_dir))
-    click.echo(f"Cancelled {len(cancelled)} runs in {where}; {len(views) - len(cancelled)} had ended before.")
+    rest = "; the rest had ended before" * (len(cancelled) < len(views))
+    click.echo(f"Cancelled {len(cancelled)} of {display.runs(len(views))} in {where}{rest}")
 
 
 @main.command()
@@ -98,9 +103,10 @@ def cancel(words: tuple[str, ...]) -> None:
 @click.option("--new-code", is_flag=True, help="Use the code as it is now, and not the sweep's copy.")
 @click.option("--wait", "waits", is_flag=True, help="Then wait, as `wait` does.")
 def resume(words: tuple[str, ...], new_code: bool, waits: bool) -> None:
-    """Submit again the runs that failed, were cancelled or were never submitted.
+    """Submit again the runs that failed or were cancelled.
 
-    They go on from their checkpoints. KEY=VALUE changes a launcher key for them, such as timeout_min=600.
+    They go on from their checkpoints. Those that were never submitted go too.
+    KEY=VALUE changes a launcher key for them, such as timeout_min=600.
     """
     from dist_runtime.sweep import resuming, submitting
     from dist_runtime.sweep.feeder import Feeder
@@ -108,12 +114,15 @@ def resume(words: tuple[str, ...], new_code: bool, waits: bool) -> None:
     folder, indices, changes = split_words(words)
     opened = open_sweep(folder)
     survey, feeder = opened.survey, Feeder(opened.survey, opened.sweep)
-    views = choose(survey.look(about_all=True), indices)
     with leaving.quietly(survey):
+        cancelling.await_stops(survey, {view.index for view in choose(survey.look(asking=False), indices)})
+        views = choose(survey.look(about_all=True), indices)
         if groups := resuming.replan(feeder, views, changes, new_code):
             submitting.submit(feeder, groups)
         else:
             click.echo(f"Nothing to resume. {display.counts(views)}")
+    if (changes or new_code) and any(view.is_live and not view.is_unsubmitted for view in views):
+        click.echo("Live runs go on as they were. To change them too, cancel them and then resume.")
     if waits or (survey.is_local and groups):
         _wait(opened)
     elif groups:

@@ -70,7 +70,8 @@ def choose(views: list[RunView], indices: Sequence[int]) -> list[RunView]:
     wanted = set(indices)
     if unknown := wanted - {view.index for view in views}:
         known = f"{views[0].index} to {views[-1].index}" if views else "none"
-        raise Refusal(f"This sweep has no run {min(unknown)}. Its runs are {known}.")
+        has = f"Its only run is {views[0].index}" if len(views) == 1 else f"Its runs are {known}"
+        raise Refusal(f"This sweep has no run {min(unknown)}. {has}.")
     return [view for view in views if not wanted or view.index in wanted]
 
 

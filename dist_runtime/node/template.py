@@ -25,7 +25,7 @@ from dist_runtime.record import files
 from dist_runtime.record.status import Failure
 from dist_runtime.system import processes, tenancy
 
-_GPU_CURE = "Mend that, or set hydra.launcher.device=cpu to run on CPUs all the same."
+_GPU_CURE = "Install a torch that suits the node's GPUs and driver, or set hydra.launcher.device=cpu."
 
 
 def main() -> NoReturn:
@@ -105,7 +105,9 @@ def _ask_torch(needed: int) -> Failure | None:
 
 
 def _no_gpus(needed: int, why: str) -> Failure:
-    return Failure(socket.gethostname(), f"has {needed} GPUs to use, but {why}. {_GPU_CURE}", "gpus")
+    return Failure(
+        socket.gethostname(), f"has {needed} GPU{'s' * (needed > 1)} to use, but {why}. {_GPU_CURE}", "gpus"
+    )
 
 
 class _Template:

@@ -16,6 +16,14 @@ def read_partitions() -> list[dict[str, str]]:
     return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if line.startswith("PartitionName=")]
 
 
+def kinds_of_node(partition: object) -> list[str]:
+    row = "--format=%R: %D nodes with %c CPUs, %m MB, GPUs %G"
+    rows = commands.run(
+        "sinfo", "--noheader", "--exact", row, *[f"--partition={partition}"] * bool(partition)
+    )
+    return rows.replace("(null)", "none").splitlines()[:20]
+
+
 def longest_array(config: Mapping[str, str]) -> int:
     """1 where arrays are off."""
     tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))

@@ -50,7 +50,7 @@ class SlurmScheduler:
     def rehearse(self, request: script.Request, script_file: Path) -> str:
         """When SLURM would start the job. It raises as `submit` does, and queues nothing."""
         with _as_our_errors(request):
-            return _sbatch(request, script_file, "--test-only").strip() + _time_limit_warning(request)
+            return _sbatch(request, script_file, "--test-only").strip()
 
     def pause(self) -> None:
         time.sleep(self._slowing(0.2, 5))
@@ -121,15 +121,15 @@ def _as_our_errors(request: script.Request) -> Iterator[None]:
         raise Unreachable(str(error)) if error.may_pass else _meaning(str(error), request) from None
 
 
-def _time_limit_warning(request: script.Request) -> str:
+def time_limit_warning(request: script.Request) -> str:
     """By default SLURM takes such a job, gives it a start time, and leaves it pending for ever."""
     asked, partition = request.directives.get("time"), request.directives.get("partition")
     with contextlib.suppress(commands.SlurmError):
         most = site.longest_job_min(site.read_partitions(), str(partition) if partition else None)
         if isinstance(asked, int) and asked > most:
             return (
-                f"\nWarning: the partition allows {most:.0f} minutes, so unless your QOS lifts that, these "
-                f"jobs of {asked} will never start. Lower hydra.launcher.timeout_min."
+                f"Warning: the partition allows {most:.0f} minutes, so unless your QOS lifts that, these "
+                f"jobs of {asked} minutes will never start. Lower hydra.launcher.timeout_min."
             )
     return ""
 
@@ -155,12 +155,18 @@ def _advice(error: str, request: script.Request) -> str:
     given = {key: value for key, value in sorted(request.directives.items()) if value not in (None, False)}
     if "invalid partition" in error.lower():
         with contextlib.suppress(commands.SlurmError):
-            known = ", ".join(commands.run("sinfo", "--noheader", "--format=%R").split())
+            known = ", ".join(each["PartitionName"] for each in site.read_partitions())
             name = given.get("partition")
             return f"There is no partition {name!r}. Set hydra.launcher.partition to one of: {known}."
     if "Node count specification invalid" in error and "nodelist" in given:
         return (
             "This SLURM takes every node of a nodelist. Name as many as you ask for, or use exclude instead."
         )
+    if "configuration source" in error:
+        return "SLURM is not set up on this machine. Run this on a login node, or use dist_local."
     asked = " ".join(f"{key}={value}" for key, value in given.items())
-    return f"Change the hydra.launcher keys to what this site offers (see sinfo). The request was: {asked}"
+    advice = f"Change the hydra.launcher keys to what this site offers. The request was: {asked}"
+    with contextlib.suppress(commands.SlurmError):
+        if re.search("node|memory|gres|generic resource|processors|cpu", error, re.IGNORECASE):
+            return "\n  ".join([f"{advice}\nThe site has:", *site.kinds_of_node(given.get("partition"))])
+    return advice

@@ -1,10 +1,13 @@
 """`dist-sweep cancel`: for good, also for a run that is between two jobs or shares its job with others."""
 
+import logging
 from collections.abc import Collection
 
 from dist_runtime.errors import Refusal
 from dist_runtime.scheduler.interface import Unreachable
-from dist_runtime.sweep.survey import Survey
+from dist_runtime.sweep.survey import RunView, Survey
+
+log = logging.getLogger(__name__)
 
 
 def cancel(survey: Survey, indices: Collection[int]) -> list[int]:
@@ -27,3 +30,16 @@ def cancel(survey: Survey, indices: Collection[int]) -> list[int]:
             f"The runs are cancelled and their jobs will end themselves, but scancel failed: {error}"
         ) from None
     return list(chosen)
+
+
+def await_stops(survey: Survey, indices: Collection[int]) -> None:
+    """A run that was cancelled a moment ago is live until it has saved."""
+
+    def stopping(views: list[RunView]) -> list[int]:
+        live = (view for view in views if view.is_live and view.index in indices)
+        return [view.index for view in live if survey.record.run(view.index).is_cancelled(view.plan)]
+
+    if left := stopping(survey.look(asking=False)):
+        log.info("Waiting for cancelled runs to save and stop: %s", " ".join(map(str, left)))
+        while stopping(survey.look(asking=survey.scheduler.is_due())) and survey.queue is not None:
+            survey.scheduler.pause()

@@ -37,7 +37,8 @@ _RESERVED = {
 
 
 def parse_settings(keys: dict[str, Any]) -> Settings:
-    _refuse_unknown(keys)
+    if problem := next(filter(None, map(why_unknown, keys)), None):
+        raise Refusal(problem)
     try:
         settings = msgspec.convert(_fold_in_shaping_options(keys), Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -80,14 +81,15 @@ def host_text(value: object) -> str | None:
     return (",".join(map(str, value)) if isinstance(value, list) else str(value or "")) or None
 
 
-def _refuse_unknown(keys: dict[str, Any]) -> None:
+def why_unknown(key: str) -> str | None:
     known = [field.name for field in dataclasses.fields(Settings)]
-    for key in keys.keys() - known:
-        guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(key, known, n=1))
-        raise Refusal(
-            f"hydra.launcher.{key} is not a launcher key. {guess}"
-            f"For an sbatch option, write +hydra.launcher.additional_parameters.{key}=VALUE."
-        )
+    if key in known:
+        return None
+    guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(key, known, n=1))
+    return (
+        f"hydra.launcher.{key} is not a launcher key. {guess}"
+        f"For an sbatch option, write +hydra.launcher.additional_parameters.{key}=VALUE."
+    )
 
 
 def _fold_in_shaping_options(keys: dict[str, Any]) -> dict[str, Any]:

@@ -29,10 +29,14 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def runs(count: int) -> str:
+    return f"{count} run{'s' * (count != 1)}"
+
+
 def counts(views: Sequence[RunView]) -> str:
     found = Counter[str](view.state for view in views)
     states = ", ".join(f"{found[state]} {state}" for state in _STYLES if state in found)
-    return f"{len(views)} run{'s' * (len(views) != 1)}" + (f": {states}" if states else "")
+    return runs(len(views)) + (f": {states}" if states else "")
 
 
 def explain(view: RunView, *, in_full: bool) -> str:

@@ -18,7 +18,7 @@ from dist_runtime.sweep.targets import Target
 
 def rehearse(planner: Planner, target: Target, groups: list[Group], code: Code) -> None:
     """Prints as it goes, and raises Refusal at the end if anything is wrong."""
-    problems = []
+    problems, warnings = list[str](), list[str]()
     for group in groups:
         summary = target.shape(parse_settings(group.keys)).summary
         for run in group.runs:
@@ -26,15 +26,19 @@ def rehearse(planner: Planner, target: Target, groups: list[Group], code: Code) 
             problems += [f"Run #{run.index}: {problem}" for problem in _config_problems(planner, run)]
         if script := feeder.prepare(target, group, code, jobs=len(group.runs)).script:
             print(f"\n{printable(script)}")
+            first_job = feeder.prepare(target, group, code)
+            warnings += filter(None, [first_job.warning()])
             try:
-                print(f"sbatch --test-only: {feeder.prepare(target, group, code).rehearse()}\n")
+                print(f"sbatch --test-only: {first_job.rehearse()}\n")
             except AtLimit as limit:
                 print(f"sbatch --test-only: the runs would wait for room under {limit}\n")
             except (Refusal, ArrayTooLong, Unreachable) as error:
                 problems.append(str(error))
+    for warning in warnings:
+        print(warning)
     if problems:
         raise Refusal(printable("\n".join(["The dry run found problems, and submitted nothing:", *problems])))
-    print("The dry run found no problem, and submitted nothing.")
+    print(f"The dry run found no {'other ' * bool(warnings)}problem, and submitted nothing.")
 
 
 def _config_problems(planner: Planner, run: Run) -> list[str]:

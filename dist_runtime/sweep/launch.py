@@ -132,18 +132,19 @@ class SweepLauncher:
         log.info("Code: %s", listing.summary)
         if self._sweep.is_local and not self._hydra.launcher.wait:
             log.info("dist_local runs in this process, so it ignores wait=false")
-        elif self._waits and not (self._sweep.is_local or sweepers.cost_of_leaving(self._hydra.sweeper)):
+        return listing.code
+
+    def _wait_for(self, indices: set[int]) -> list[RunView]:
+        if not (self._sweep.is_local or sweepers.cost_of_leaving(self._hydra.sweeper)):
             log.info(
                 "You can leave with Ctrl-C, and come back with:%s",
                 leaving.next_commands(self._survey, "wait"),
             )
-        return listing.code
-
-    def _wait_for(self, indices: set[int]) -> list[RunView]:
         views = watch(self._feeder, indices)
         if failed := sum(view.state != "completed" for view in views):
             log.info(
-                "To see why, and to try those again:%s", leaving.next_commands(self._survey, "logs", "resume")
+                "To see why, and to try those again (add --new-code once you have mended the app):%s",
+                leaving.next_commands(self._survey, "logs", "resume"),
             )
             if warning := sweepers.why_it_stops(self._hydra.sweeper, failed, len(views)):
                 log.warning("%s", warning)

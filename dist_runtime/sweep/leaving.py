@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from dist_runtime.sweep.display import printable
-from dist_runtime.sweep.survey import Survey
+from dist_runtime.sweep.survey import RunView, Survey
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def farewell(survey: Survey) -> str:
     views = survey.look(asking=False)
     if not views:
         return "Nothing was submitted."
-    if survey.is_local and any(view.batch and view.batch.author.pid == os.getpid() for view in views):
+    if _run_here(survey):
         return f"Stopped. To go on from the checkpoints:{next_commands(survey, 'resume')}"
     arrays = dict.fromkeys(view.job_id.partition("_")[0] for view in views if view.is_live and view.job_id)
     text = (
@@ -55,8 +55,16 @@ def quietly(survey: Survey, caveat: str = "") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as left:
+        for view in (view for view in _run_here(survey) if view.is_live):  # or they would count as failed
+            survey.record.run(view.index).cancel(view.plan)
         log.warning("%s", f"{farewell(survey)}\n{caveat}".rstrip())
         raise SystemExit(128 + (left.args[0] if isinstance(left, _Left) else signal.SIGINT)) from None
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _run_here(survey: Survey) -> list[RunView]:
+    """The runs that end with this process."""
+    views = survey.look(asking=False) if survey.is_local else []
+    return [view for view in views if view.batch and view.batch.author.pid == os.getpid()]

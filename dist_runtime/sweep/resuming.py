@@ -13,7 +13,7 @@ from dist_runtime.errors import Refusal
 from dist_runtime.record import files
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
 from dist_runtime.record.status import RunStatus
-from dist_runtime.sweep import snapshot, submitting
+from dist_runtime.sweep import checks, snapshot, submitting
 from dist_runtime.sweep.feeder import Feeder
 from dist_runtime.sweep.survey import RunView, Survey
 
@@ -30,7 +30,7 @@ def replan(feeder: Feeder, views: list[RunView], changes: Sequence[str], new_cod
             f"This sweep was made in {sweep.folder}, and its runs write there. Move it back to resume it."
         )
     if survey.queue is None or survey.problems:
-        why = min(survey.problems.values(), default="the scheduler cannot be asked from here just now")
+        why = min(survey.problems.values(), default=_why_unseen(survey))
         raise Refusal(f"Nothing is resumed, since it could double a live run: {why}")
     chosen = [view for view in views if _may_resume(survey, view)]
     # Under their own plan, only one job can claim each, whoever else is submitting them just now.
@@ -66,6 +66,13 @@ def replan(feeder: Feeder, views: list[RunView], changes: Sequence[str], new_cod
         group = survey.group_of(view)
         left.setdefault(id(group), Group(group.keys, [])).runs.append(view.run)
     return [*left.values(), *(group for _, its_groups in plans for group in its_groups)]
+
+
+def _why_unseen(survey: Survey) -> str:
+    if not survey.is_local:
+        return "the scheduler cannot be asked from here just now"
+    hosts = ", ".join(sorted({batch.author.host for batch, _ in survey.batches.values()}))
+    return f"dist_local ran it on {hosts}, whose processes cannot be seen from here. Resume it there."
 
 
 def _may_resume(survey: Survey, view: RunView) -> bool:
@@ -111,6 +118,8 @@ def _parse(changes: Sequence[str]) -> dict[str, Any]:
                 else "give one value, or null"
             )
             raise Refusal(f"resume cannot take {text}: {hint}.")
+        if problem := checks.why_unknown(key.partition(".")[0]):
+            raise Refusal(f"{problem} The app's own overrides cannot change; start a new sweep for that.")
         OmegaConf.update(changed, key, override.value())
     result: Any = OmegaConf.to_container(changed)
     return dict(result)

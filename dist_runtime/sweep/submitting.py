@@ -7,7 +7,7 @@ from dist_runtime.record.plan import Code, Group
 from dist_runtime.scheduler.interface import AtLimit, Unreachable
 from dist_runtime.sweep import feeder as feeders
 from dist_runtime.sweep.checks import parse_settings
-from dist_runtime.sweep.display import printable
+from dist_runtime.sweep.display import printable, runs
 from dist_runtime.sweep.news import MANY_RUNS
 from dist_runtime.sweep.survey import RunView
 from dist_runtime.sweep.targets import Target
@@ -26,10 +26,13 @@ def check(target: Target, groups: list[Group], code: Code, *, ask_scheduler: boo
 def submit(feeder: feeders.Feeder, groups: list[Group]) -> list[RunView]:
     for group in groups:
         summary = feeder.target.shape(parse_settings(group.keys)).summary
-        log.info("Layout of %d run%s: %s", len(group.runs), "s" * (len(group.runs) > 1), summary)
+        log.info("Layout of %s: %s", runs(len(group.runs)), summary)
     before = len(feeder.submitted)
     indices = {run.index for group in groups for run in group.runs}
     feeder.feed(only=indices)
+    if feeder.submitted[before:]:  # so the controller answers
+        for warning in {feeders.prepare(feeder.target, group, Code([])).warning() for group in groups} - {""}:
+            log.warning("%s", warning)
     views = [view for view in feeder.survey.look(asking=False) if view.index in indices]
     if len(views) > MANY_RUNS:
         log.info("Submitted as jobs %s", ", ".join(sent.id for sent in feeder.submitted[before:]) or "none")

@@ -16,7 +16,7 @@ from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
 from dist_runtime.scheduler import script
 from dist_runtime.scheduler.interface import Scheduler
 from dist_runtime.scheduler.local import LocalScheduler
-from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm
+from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm, time_limit_warning
 from dist_runtime.sweep import checks, layout, request
 from dist_runtime.sweep.settings import Settings
 from dist_runtime.system import processes
@@ -37,6 +37,7 @@ class Prepared:
     script: str
     submit: Callable[[], Submission]
     rehearse: Callable[[], str]
+    warning: Callable[[], str] = str
 
 
 class Target(Protocol):
@@ -80,6 +81,7 @@ class SlurmTarget:
             script.render(asked),
             functools.partial(self._scheduler.submit, asked, self._record.script_file(batch.number)),
             rehearse,
+            functools.partial(time_limit_warning, asked),
         )
 
 

@@ -93,7 +93,7 @@ def test_a_dry_run(lab, cluster):
     assert not (cluster.path / "sweep/.dist").exists()
 
 
-def test_a_dry_run_warns_of_a_time_limit_that_the_partition_never_grants(own_cluster):
+def test_what_the_partition_never_grants_is_named(own_cluster):
     lab, project = own_cluster("--nodes", "1")
     lab.run("scontrol", "update", "PartitionName=main", "MaxTime=1-01:30:00")
     project.app("pass")
@@ -103,6 +103,13 @@ def test_a_dry_run_warns_of_a_time_limit_that_the_partition_never_grants(own_clu
         == output.count("allows 1530 minutes, so unless your QOS lifts that, these jobs of 1531")
         == 1
     )
+    refusal = project.sweep("gpus_per_node=8").fails()
+    assert "main: 1 nodes with 32 CPUs" in refusal
+    assert "GPUs gpu:4" in refusal
+    assert "You can leave" not in refusal
+    assert "will never start" in project.sweep("wait=false timeout_min=1531").succeeds()
+    assert "cancel them and then resume" in project.cli("resume", "timeout_min=5").succeeds()
+    assert "The app's own overrides cannot change" in project.cli("resume", "x=5").fails()
 
 
 def test_optuna_with_failed_killed_and_requeued_trials(lab, cluster):

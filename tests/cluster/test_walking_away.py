@@ -183,3 +183,22 @@ def test_resume_during_a_killed_launchers_slow_sbatch_doubles_nothing(lab, clust
     cluster.write("go", "")
     cluster.cli("wait").succeeds()
     assert len(cluster.reports()) == 1
+
+
+def test_resume_waits_for_a_run_that_cancel_is_still_stopping(cluster):
+    cluster.app("""
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            dist_runtime.should_stop()
+            report()
+            wait_until(dist_runtime.should_stop)
+            wait_for_file("saved")
+        return 7
+    """)
+    cluster.sweep("wait=false").succeeds()
+    wait_for(cluster.reports, "the run to listen")
+    cluster.cli("cancel").succeeds()
+    resume = cluster.cli("resume", "--wait")
+    wait_for(lambda: "Waiting for cancelled runs" in resume.output, "resume to wait")
+    cluster.write("saved", "")
+    resume.succeeds()
+    assert [run["result"] for run in cluster.runs()] == [7]

@@ -113,6 +113,7 @@ def test_ctrl_c_ends_the_run_and_the_sweep(project):
     sweep.process.send_signal(signal.SIGINT)
     sweep.fails()
     assert (project.status(0).state, project.status(1)) == ("cancelled", None)
+    assert project.states() == ["cancelled", "cancelled"]
     project.assert_no_process_left()
 
 
