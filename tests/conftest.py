@@ -10,6 +10,8 @@ from support.project import Project
 
 # A shell starts its background commands deaf to Ctrl-C, and the apps under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The lab's nodes have more CPUs on paper than the machine has, and OpenMP's idle threads would spin on them.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 @pytest.hookimpl(tryfirst=True)

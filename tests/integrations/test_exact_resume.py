@@ -85,7 +85,7 @@ def test_lightning(tmp_path):
 
 def test_transformers(tmp_path):
     def run():
-        os.environ.update(LOCAL_RANK=os.environ["RANK"], ACCELERATE_USE_CPU="true")
+        os.environ.update(LOCAL_RANK=os.environ["RANK"], ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1")
         from transformers import EarlyStoppingCallback
 
         from support.transformers_training import train
