@@ -39,7 +39,7 @@ def compare(lab: Lab, _runs: int) -> Iterator[str]:
 
 
 def _start(turn: Turn, name: str, every: int) -> None:
-    turn.start(name, 1, 2, f"step_s={_STEP_S}", f"+frozen_mib={_STATE_MIB}", f"every={every}", RESUBMIT="1")
+    turn.start(name, 1, 2, f"step_s={_STEP_S}", f"+frozen_mib={_STATE_MIB}", f"every={every}")
 
 
 def _best_interval(lab: Lab, name: str) -> int:
@@ -64,6 +64,8 @@ def _goodputs(lab: Lab, plans: list[tuple[str, int]]) -> list[float]:
                     _start(turn, *plan)
                 elif minute < minutes:
                     kill_last_rank(turn)
+                    if plan[0] == STOCK:  # it has no restarts, so it gets a user who never sleeps
+                        turn.start_again()
                 else:
                     steps = turn.notes("step")
                     rates.append(steps[-1]["step"] / (time.time() - turn.began))

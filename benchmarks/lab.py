@@ -66,9 +66,10 @@ class Turn:
         self.began = self.cpu_at_start = 0.0
         self._command: subprocess.Popen[bytes] | None = None
 
-    def start(self, contender: str, nodes: int, ranks: int, *overrides: str, **env: str) -> None:
+    def start(self, contender: str, nodes: int, ranks: int, *overrides: str) -> None:
         """`ranks` is per node. Each rank has one CPU and one thread under every contender."""
         app = [self._app, f"contender={contender.split()[-1]}", *overrides]
+        env = {"BENCHMARK_TURN": str(self.path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "eth0"}
         if contender in (TORCHRUN, FORKING):
             flags = ["--start-method=fork", "--run-path"] if contender == FORKING else []
             words, env["PYTHONPATH"] = self._torchrun(nodes, ranks, [*flags, *app]), str(self.path)
@@ -77,13 +78,18 @@ class Turn:
             keys = [f"nodes={nodes}", f"{per_node}_per_node={ranks}", f"name={self.path.name}"]
             words = [sys.executable, app[0], "-m", f"hydra/launcher={launcher}", *app[1:]]
             words += [f"hydra.launcher.{key}" for key in keys]
-        if contender == STOCK and "RESUBMIT" in env:  # it has no restarts of its own
-            words = ["sh", "-c", f"until {shlex.join(words)}; do :; done"]
-        env |= {"BENCHMARK_TURN": str(self.path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "eth0"}
+        self._words, self._env = [*self.lab.prefix, *words], os.environ | env
         self.began, self.cpu_at_start = time.time(), sum(psutil.cpu_times()[:3])
+        self._run_command()
+
+    def start_again(self) -> None:
+        self._stop()
+        self._run_command()
+
+    def _run_command(self) -> None:
         with (self.path / "command.log").open("w") as log:
             self._command = subprocess.Popen(
-                [*self.lab.prefix, *words], cwd=self.path, env=os.environ | env, stdout=log, stderr=log
+                self._words, cwd=self.path, env=self._env, stdout=log, stderr=log
             )
 
     def _torchrun(self, nodes: int, ranks: int, app: list[str]) -> list[str]:
@@ -130,6 +136,10 @@ class Turn:
         return found
 
     def end(self) -> None:
+        self._stop()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _stop(self) -> None:
         while True:
             self.lab.run("scancel", f"--name={self.path.name}")
             for process in self.processes():
@@ -140,4 +150,3 @@ class Turn:
             time.sleep(0.2)
         if self._command is not None:
             self._command.wait()
-        shutil.rmtree(self.path, ignore_errors=True)
