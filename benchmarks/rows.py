@@ -34,7 +34,7 @@ def ratio(what: str, unit: str, samples: Mapping[str, Sequence[float]], most: fl
     share = statistics.median(samples["ours"]) / min(map(statistics.median, peers.values()))
     beside = "; ".join(f"{name} {figure(values, unit)}" for name, values in peers.items())
     target, is_met = ("", None) if most is None else (f"at most {most:g}", share <= most)
-    return row(what, figure(samples["ours"], unit), beside, f"{share:.3g}", target, is_met)
+    return row(what, figure(samples["ours"], unit), beside, f"{share:#.3g}", target, is_met)
 
 
 def _number(value: float) -> str:
