@@ -81,8 +81,12 @@ def bad_nodes(attempts: list[Attempt]) -> list[str]:
     """The nodes that the run should keep off, the latest to fail first."""
     crashes: Counter[str] = Counter()
     bad: list[str] = []
-    for attempt in attempts:
+    for attempt, gained in zip(attempts, _progress(attempts), strict=True):
         bad += attempt.lost_hosts
+        # A lone node is the origin of every crash. If they follow the run, moving again only costs the queue.
+        has_moved = any(count >= CRASHES_OF_A_BAD_NODE for count in crashes.values())
+        if has_moved and gained and len(attempt.hosts) == 1:
+            continue
         if (failure := attempt.failure) and failure.kind in ("gpus", "kill", "fault", "cuda", "hang"):
             crashes[failure.host] += 1
             if failure.kind == "gpus" or crashes[failure.host] >= CRASHES_OF_A_BAD_NODE:

@@ -103,6 +103,16 @@ def test_bad_nodes():
     ) == list("abc")
 
 
+def test_a_lone_run_that_makes_progress_is_moved_for_its_crashes_only_once():
+    def crashes(host, saved_steps, *others):
+        return [replace(crash(host=host), hosts=[host, *others], saved_step=step) for step in saved_steps]
+
+    first = crashes("a", [1, 2, 3])
+    assert bad_nodes(first) == bad_nodes([*first, *crashes("b", [4, 5, 6])]) == ["a"]
+    assert bad_nodes([*first, *crashes("b", [3, 3, 3])]) == ["b", "a"]
+    assert bad_nodes([*first, *crashes("b", [4, 5, 6], "c")]) == ["b", "a"]
+
+
 @pytest.mark.parametrize(
     ("line", "view"),
     [
