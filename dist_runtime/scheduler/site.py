@@ -1,5 +1,6 @@
 """What a site's configuration says."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ def read_config(run: Callable[..., str] = commands.run) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += *(.*)$", run("scontrol", "show", "config"), re.MULTILINE))
 
 
+@functools.cache  # every shape of a sweep, and every batch of a sweeper, is checked against them
 def read_partitions() -> list[dict[str, str]]:
     lines = commands.run("scontrol", "--oneliner", "show", "partition").splitlines()
     return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if line.startswith("PartitionName=")]
