@@ -96,7 +96,7 @@ class Lobby:
         listener = network.listen(network.LOOPBACK if is_alone else None)
         note = _Note(socket.gethostname(), addresses, listener.getsockname()[1], self._token)
         server = await asyncio.start_server(
-            self._admit, sock=listener, limit=MAX_LINE, backlog=socket.SOMAXCONN
+            self._admit, sock=listener, limit=MAX_LINE, backlog=network.BACKLOG
         )
         path = self._post.record.meeting_file(self._post.job.task.life)
         try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import signal
 
@@ -10,7 +9,7 @@ import psutil
 
 from dist_runtime.node.messages import Stack
 from dist_runtime.rank import pulse
-from dist_runtime.system import processes
+from dist_runtime.system import memory, processes
 
 _MAX_DUMP = 20_000
 _ANSWER_S = 2
@@ -20,9 +19,7 @@ _HEAD_START_S = 0.5
 class Probe:
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.fds = [os.memfd_create("pulse"), os.memfd_create("stacks")]
-        os.ftruncate(self.fds[0], pulse.SIZE)
-        fcntl.fcntl(self.fds[1], fcntl.F_SETFL, os.O_APPEND)
+        self.fds = [memory.shared_file(pulse.SIZE), memory.shared_file()]
         self.pulse = pulse.Pulse(self.fds[0])
         self.has_exited = False
 

@@ -1,6 +1,9 @@
-"""How much more memory this process may use, and whether any has run out."""
+"""Memory: files that live in it, how much more this process may use, and whether any has run out."""
 
 import contextlib
+import fcntl
+import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +12,15 @@ import psutil
 # Per cgroup version: where it is mounted, its limit, its usage, and the cache that it would give up.
 _V2 = ("", "memory.max", "memory.current", "inactive_file")
 _V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def shared_file(size: int = 0) -> int:
+    """The descriptor of a nameless file in memory, which holds `size` zeros and is written by appending."""
+    # Not os.memfd_create, which the Pythons of conda and uv are built without.
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        file.write(bytes(size))
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        return os.dup(file.fileno())
 
 
 def available_bytes(own: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")) -> int:

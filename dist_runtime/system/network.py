@@ -10,6 +10,8 @@ import psutil
 from dist_runtime.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
+# The kernel lowers this to its own limit. socket.SOMAXCONN is only 128 in a Python built on old headers.
+BACKLOG = 65_535
 
 
 def is_loopback(address: str) -> bool:
@@ -55,10 +57,10 @@ def interface_towards(address: str) -> str | None:
 def listen(address: str | None) -> socket.socket:
     """A listener on a free port of one address, or of all of them."""
     if address is not None:
-        return socket.create_server((address, 0), family=_family(address), backlog=socket.SOMAXCONN)
+        return socket.create_server((address, 0), family=_family(address), backlog=BACKLOG)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+    return socket.create_server(("", 0), family=family, dualstack_ipv6=both, backlog=BACKLOG)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from dist_runtime.system import memory
+
 
 def folder_for(base: Path, job: str) -> Path:
     return base / f"{_prefix()}{job}"
@@ -72,8 +74,7 @@ class Register:
     """The folders that a task's ranks have made, in memory that they share with those who outlive them."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = os.memfd_create("folders") if fd is None else fd
-        fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_APPEND)
+        self.fd = memory.shared_file() if fd is None else fd
 
     def add(self, folder: Path) -> None:
         if folder not in self.folders():
