@@ -105,7 +105,7 @@ class _Ranks:
     async def stacks(self, is_doomed: bool) -> list[Stack]:
         return []
 
-    async def clear(self) -> bool:
+    async def clear(self, patience_s: float = 0) -> bool:
         return True
 
     def close(self) -> None:

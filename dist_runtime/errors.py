@@ -27,3 +27,7 @@ class Interrupted(SystemExit):
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or restored. Those that were committed before are untouched."""
+
+
+class PeerCheckpointError(CheckpointError):
+    """Another rank could not save or restore, and has the cause."""

@@ -12,6 +12,7 @@ from support.project import Project
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # The lab's nodes have more CPUs on paper than the machine has, and OpenMP's idle threads would spin on them.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["WANDB_MODE"] = "offline"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,6 +21,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(part in item.nodeid for part in slow):
             item.add_marker(pytest.mark.slow)
+        if item.path.is_relative_to(ROOT / "tests/gpu"):
+            item.add_marker(pytest.mark.gpu)
         if "lab_is_available" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
 

@@ -4,11 +4,14 @@ import functools
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+from typing import ClassVar
 
 from dist_runtime.errors import CheckpointError, Interrupted
+from dist_runtime.integrations import _versions
 from dist_runtime.rank import hydra_run, pulse, stopping, stores
 from dist_runtime.rank.checkpoint import shelf as shelves
 from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
@@ -33,6 +36,8 @@ class Options:
 class Saving:
     """The arguments of both callbacks."""
 
+    _frameworks: ClassVar[Sequence[ModuleType]]
+
     def __init__(
         self,
         *,
@@ -41,6 +46,7 @@ class Saving:
         keep: int = 2,
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
+        _versions.require_one_of(*self._frameworks)
         check_arguments(every_steps, every_s, keep)
         hydra_run.refuse_ignored_launcher()
         path = hydra_run.output_dir() / "checkpoints" if directory is None else Path(directory).absolute()

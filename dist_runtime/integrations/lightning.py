@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dist_runtime.integrations import _keeper
+from dist_runtime.integrations import _keeper, _versions
 from dist_runtime.integrations._lightning_data import Feed
 from dist_runtime.rank import lightning_layout, pulse, signals
+from dist_runtime.rank.checkpoint import serialisation
 from dist_runtime.rank.checkpoint import shelf as shelves
 from dist_runtime.rank.checkpoint.saving import rank_file
 
@@ -30,14 +31,19 @@ log = logging.getLogger(__name__)
 _FILE = "lightning.ckpt"
 _BATCHES_BEFORE_WARNING = 100
 
+_PACKAGES = [
+    importlib.import_module(name)
+    for name in ("lightning", "pytorch_lightning")
+    if importlib.util.find_spec(name)
+]
+if not _PACKAGES:
+    raise ModuleNotFoundError("ResumeCallback needs Lightning: pip install lightning", name="lightning")
+
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
 else:
     # Each of the two packages accepts only its own class.
-    _packages = [name for name in ("lightning", "pytorch_lightning") if importlib.util.find_spec(name)]
-    if not _packages:
-        raise ModuleNotFoundError("ResumeCallback needs Lightning: pip install lightning", name="lightning")
-    _Callback = type("_Callback", tuple(importlib.import_module(name).Callback for name in _packages), {})
+    _Callback = type("_Callback", tuple(package.Callback for package in _PACKAGES), {})
 
 
 class ResumeCallback(_keeper.Saving, _Callback):
@@ -46,6 +52,7 @@ class ResumeCallback(_keeper.Saving, _Callback):
     The arguments are those of `Checkpointer`. A step is one of `trainer.global_step`.
     """
 
+    _frameworks = _PACKAGES
     _fit: "_Fit | None" = None
 
     def latest(self) -> str | None:
@@ -56,6 +63,8 @@ class ResumeCallback(_keeper.Saving, _Callback):
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
         self._end_fit()  # Lightning calls no teardown after an exception
         if stage == "fit":
+            # The two packages may be of different ages.
+            _versions.require_one_of(next(each for each in _PACKAGES if isinstance(trainer, each.Trainer)))
             lightning_layout.check_world(trainer.strategy)
             keeper = _keeper.Keeper(self._options, "Pass ckpt_path=callback.latest() to fit()")
             self._fit = _Fit(trainer, keeper, is_in_use=lambda: self in trainer.callbacks)
@@ -121,9 +130,11 @@ class _Fit:
         setattr(owner, name, lambda *args, **kwargs: (patched if is_in_use() else original)(*args, **kwargs))
         self.patches.callback(delattr, owner, name)
 
-    def _load(self, load: Callable[..., object], path: str, weights_only: bool | None = None) -> object:
+    def _load(self, load: Callable[..., object], path: str, **options: object) -> object:
         # torch's safe loader refuses a DictConfig among the hyperparameters, and this file is our own.
-        return load(path, weights_only=False if self._is_from_the_shelf(path) else weights_only)
+        if self._is_from_the_shelf(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
+            options["weights_only"] = False
+        return load(path, **options)
 
     def _is_from_the_shelf(self, path: str | None) -> bool:
         return Path(path or "").parent.parent == self.keeper.shelf.path
@@ -152,11 +163,15 @@ class _Fit:
             if trainer.ckpt_path and Path(trainer.ckpt_path).name == _FILE and trainer.is_global_zero:
                 log.warning("%s is from other ranks: this epoch's batches start again.", trainer.ckpt_path)
             return
-        saved = torch.load(path, map_location="cpu", weights_only=False)
+        with path.open("rb") as file:
+            saved = serialisation.load(file, [trainer.strategy.root_device])
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         # While these count as restarting, they skip a validation and a step of ReduceLROnPlateau.
         for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
-            loop.on_iteration_done()
+            if hasattr(loop, "on_iteration_done"):
+                loop.on_iteration_done()
+            else:  # Lightning 2.4
+                loop._restarting = False
         trainer.callback_metrics.update(saved["metrics"])
         trainer.accumulate_grad_batches = saved["accumulation"] or trainer.accumulate_grad_batches
         self._feed.apply(saved["feed"])

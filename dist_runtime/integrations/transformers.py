@@ -18,6 +18,7 @@ from dist_runtime.rank import placement, pulse
 from dist_runtime.rank.checkpoint import shelf as shelves
 
 try:
+    import transformers
     from transformers import TrainerCallback
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -32,6 +33,8 @@ class ResumeCallback(_keeper.Saving, TrainerCallback):
 
     The arguments are those of `Checkpointer`. A step is one of `state.global_step`.
     """
+
+    _frameworks = (transformers,)
 
     def latest(self) -> str | None:
         """The newest whole checkpoint, or None in a run that has yet to save."""

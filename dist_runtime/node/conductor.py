@@ -9,7 +9,7 @@ import time
 
 from msgspec.structs import replace
 
-from dist_runtime.node import stacks
+from dist_runtime.node import stacks, verdict
 from dist_runtime.node.ledger import Ledger
 from dist_runtime.node.meeting import Lobby, Member, why_lost
 from dist_runtime.node.messages import (
@@ -31,7 +31,7 @@ from dist_runtime.node.watchdog import Watchdog
 from dist_runtime.rank.messages import Stop
 from dist_runtime.record import files, folder
 from dist_runtime.record.status import EndedBy, Failure
-from dist_runtime.system import network
+from dist_runtime.system import network, processes
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,9 @@ _AFTER_ECHO_S = 60  # for the cause, whose rank may be in a slow `finally`, or o
 _AFTER_FINISH_S = 900  # for threads and exit handlers, such as a tracker's upload
 _BEFORE_DEADLINE_S = 4  # to end the ranks, write the record and requeue
 _DUMP_S = 10
-_CLEAR_S = 60
+_CLEAR_S = processes.SLOWEST_DEATH_S + 15
+_LEAST_WAIT_S = 2  # for an answer, however close the end of the job is
+_DESERTED_S = 30  # for the ranks' reports to settle
 _NOTE_EVERY_S = 5
 
 
@@ -53,7 +55,9 @@ class Conductor:
         self._awaited: set[Member] = set()
         self._answer: type[Dumped | Cleared] = Cleared
         self._gone: set[Member] = set()
-        self._deadline = math.inf
+        self._deadline = math.inf  # of the attempt
+        self._job_deadline = math.inf  # after which there would be no time left to close it
+        self._deserted_s = 0.0
         self._inquiry: asyncio.Task[None] | None = None
         self._ticked = self._noted = time.monotonic()
         self._dumps = 0
@@ -66,12 +70,14 @@ class Conductor:
         # The address at which the last node reached us works for all; a lone node gets loopback.
         address = lobby.members[-1].channel.own_address
         ledger = self._ledger
-        lobby.broadcast(
-            Start(ledger.run.index, ledger.attempt, ledger.status.first_job_id, address, port.number)
-        )
+        run, first_job_id = ledger.run.index, ledger.status.first_job_id
+        doubts_gpus = verdict.doubts_gpus(ledger.attempts[:-1])
+        lobby.broadcast(Start(run, ledger.attempt, first_job_id, address, port.number, doubts_gpus))
         await self._watch()
-        for member in await self._ask_all(Clear(), _CLEAR_S):
-            self._tally.lose(member.hello.host, "did not end its ranks")
+        late = await self._ask_all(Clear(), _CLEAR_S)
+        if time.monotonic() < self._job_deadline:  # else they have not had their time, and are not to blame
+            for member in late:
+                self._tally.lose(member.hello.host, "did not end its ranks")
         port.release()
         if self._inquiry is not None:
             self._inquiry.cancel()
@@ -107,6 +113,11 @@ class Conductor:
         if now - self._noted > _NOTE_EVERY_S or (tally.steps and not self._ledger.status.attempts[-1].steps):
             self._noted = now
             await self._consult_record()
+        # After a signal, a rank may return because the app has answered it in its own way.
+        desertion = None if tally.failures or tally.signals else tally.desertion
+        self._deserted_s = self._deserted_s + elapsed_s if desertion else 0
+        if desertion and self._deserted_s > _DESERTED_S:
+            tally.fail(desertion)
         alarm = None if tally.failures else self._watchdog.tick(elapsed_s, self._beats.values())
         if alarm is None or tally.is_complete:
             return
@@ -126,6 +137,10 @@ class Conductor:
             self._end_within(self._post.batch.policy.signal_delay_s if tally.is_listening else 0)
 
     async def _find_hang(self, is_doomed: bool) -> Failure | None:
+        if is_doomed and (desertion := self._tally.desertion):
+            return desertion
+        # As they were before the dump, which lets a stopped rank move.
+        quiet = dict(self._tally.quiet)
         self._stacks = []
         await self._ask_all(Dump(is_doomed), _DUMP_S)
         gone = {
@@ -138,9 +153,9 @@ class Conductor:
         path = folder.stacks_log(self._ledger.output_dir, self._ledger.attempt, self._dumps)
         with contextlib.suppress(OSError):
             await asyncio.to_thread(
-                files.write_bytes, path, stacks.full_report(found).encode(errors="replace")
+                files.write_bytes, path, stacks.full_report(found, quiet).encode(errors="replace")
             )
-        odd = stacks.odd_one_out(found)
+        odd = stacks.odd_one_out(found, quiet)
         if not is_doomed:
             warning = (
                 f"No step for {self._watchdog.silence_s:.0f} s: {odd.headline}. All stacks are in {path}"
@@ -157,16 +172,18 @@ class Conductor:
         self._awaited = set(self._lobby.members) - self._gone
         self._answer = Dumped if isinstance(order, Dump) else Cleared
         self._lobby.broadcast(order)
-        deadline = time.monotonic() + timeout_s
-        while self._awaited and await self._hear_one(deadline - time.monotonic()):
-            pass
+        asked = time.monotonic()
+        # The job's deadline may become known meanwhile.
+        while self._awaited and time.monotonic() - asked < min(
+            timeout_s, max(_LEAST_WAIT_S, self._job_deadline - asked)
+        ):
+            await self._hear_one(BEAT_S / 4)
         return self._awaited
 
-    async def _hear_one(self, timeout_s: float) -> bool:
+    async def _hear_one(self, timeout_s: float) -> None:
         event = await self._lobby.next_event(timeout_s)
         if event is not None:
             self._hear(*event)
-        return event is not None
 
     def _hear(self, member: Member, message: ToLeader | None) -> None:
         tally, host = self._tally, member.hello.host
@@ -187,6 +204,7 @@ class Conductor:
             case Notice(number):
                 if number == signal.SIGINT and number in signals_before:
                     self._end_within(0)
+                    self._job_deadline = time.monotonic()
                 tally.signalled(number, host)
             case FromRank(rank, report, step):
                 tally.hear(rank, host, report, step)
@@ -201,12 +219,14 @@ class Conductor:
         view = await asyncio.to_thread(self._post.job.view)
         signals = self._tally.signals.keys()
         is_warning = view.phase in ("running", "unknown") and (view.cause or signals == {signal.SIGUSR2})
-        if not is_warning and not self._tally.is_listening:
-            seconds = 0.0  # it can neither save nor finish
-        elif view.deadline is not None:
+        if view.deadline is not None:
             seconds = view.deadline - time.time() - _BEFORE_DEADLINE_S
         else:
             seconds = self._post.batch.policy.signal_delay_s - _BEFORE_DEADLINE_S
+        if self._tally.has_notice and not self._post.job.is_attended:
+            self._job_deadline = min(self._job_deadline, time.monotonic() + seconds)
+        if not is_warning and not self._tally.is_listening:
+            seconds = 0  # it can neither save nor finish
         self._end_within(seconds)
         self._omen = view.cause or ("preemption" if view.phase == "requeued" else None)
         self._noted = -math.inf

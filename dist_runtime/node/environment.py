@@ -9,6 +9,10 @@ from dist_runtime.rank.placement import Placement
 from dist_runtime.record import folder
 from dist_runtime.record.plan import Layout
 
+# Untold, Accelerate and Transformers run on CPUs as if each rank were alone. Older releases then name the
+# device "cpu:0", to which torch loads no checkpoint.
+ACCELERATE_ON_CPUS = {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "cpu"}
+
 
 def placements(layout: Layout, node_rank: int, local_id: int) -> list[Placement]:
     """The ranks of one task. They count per node, however SLURM numbered the tasks."""
@@ -36,6 +40,11 @@ def template_environment(post: Post, inherited: Mapping[str, str]) -> dict[str, 
     return {**env, **inherited, **post.runs[0].startup_env, COMMAND_VARIABLE: post.sweep.fingerprint}
 
 
+def is_placed_by_openmp(env: Mapping[str, str]) -> bool:
+    """Whether the user has told OpenMP where threads run, which binding the ranks would contradict."""
+    return any(name in env for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"))
+
+
 def assignments(
     post: Post, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
 ) -> list[Assignment]:
@@ -49,8 +58,7 @@ def assignments(
         "TORCH_FR_DUMP_TEMP_FILE": inherited.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", str(recordings)),
         # gloo would advertise whatever the host name resolves to. NCCL chooses better than we could.
         **({"GLOO_SOCKET_IFNAME": interface} if interface else {}),
-        # Untold, Accelerate and Transformers run on CPUs as if each rank were alone.
-        **({"ACCELERATE_USE_CPU": "true"} if layout.device == "cpu" and layout.world_size > 1 else {}),
+        **(ACCELERATE_ON_CPUS if layout.device == "cpu" and layout.world_size > 1 else {}),
     }
     shared = {
         "MASTER_ADDR": start.master_address,

@@ -3,13 +3,13 @@
 from msgspec import Struct
 
 from dist_runtime.rank.messages import Report, Stop
-from dist_runtime.record.plan import Code
+from dist_runtime.record.plan import Code, Layout
 from dist_runtime.record.status import Steps
 
 BEAT_S = 1
 
 # A supervisor and its template need only a byte.
-FORK, CLEAR = b"f", b"c"
+FORK, CLEAR, CHECK_GPUS = b"f", b"c", b"g"
 
 
 class Mould(Struct, frozen=True):
@@ -17,7 +17,10 @@ class Mould(Struct, frozen=True):
 
     control_fd: int
     register_fd: int
-    gpus: int
+    layout: Layout
+    local_ranks: list[int]
+    gpu_timeout_s: float
+    binds_cpus: bool
     preload: list[str] | None
     import_root: str | None
     code: Code
@@ -78,6 +81,7 @@ class Start(Struct, frozen=True, tag=True):
     first_job_id: str
     master_address: str
     master_port: int
+    doubts_gpus: bool = False  # the last attempt ended in a way that a GPU may have caused
 
 
 class Dump(Struct, frozen=True, tag=True):

@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from dist_runtime.node import waits
 from dist_runtime.node.messages import Stack
+from dist_runtime.rank.messages import Collectives
 from dist_runtime.record.status import Failure
 
 Frame = tuple[str, int, str]
@@ -20,17 +22,24 @@ _MOST_PHRASES = 3
 class _Group:
     stacks: list[Stack]
     frames: tuple[Frame, ...]  # of the main thread, the innermost first
+    pending: str = ""  # the collective that they have begun, and that has not completed
+    missed: str = ""  # the collective in which others wait for them
 
     @property
     def is_waiting(self) -> bool:
+        return not self.stacks[0].was_stopped and bool(self.pending or (self._looks_idle and not self.missed))
+
+    @property
+    def _looks_idle(self) -> bool:
         outside = (frame for frame in self.frames if not frame[0].endswith("/threading.py"))
-        return not self.stacks[0].was_stopped and bool(_WAITS.search(next(outside, ("",))[0]))
+        return bool(_WAITS.search(next(outside, ("",))[0]))
 
     @property
     def oddness(self) -> tuple[object, ...]:
         """The lowest is the likeliest to hold up the rest."""
         is_mute = self.stacks[0].was_stopped or not self.frames
-        return not is_mute, self.is_waiting, len(self.stacks), min(stack.beats for stack in self.stacks)
+        fewest_steps = min(stack.beats for stack in self.stacks)
+        return not is_mute, self.is_waiting, not self.missed, len(self.stacks), fewest_steps
 
     def doing(self, *, plural: bool) -> str:
         verb = "are" if plural else "is"
@@ -38,29 +47,32 @@ class _Group:
             return f"{verb} stopped" if self.stacks[0].was_stopped else "gave no stack"
         if self.is_waiting:
             named = (name for file, _, name in self.frames if not (name[0] == "_" or "threading" in file))
-            return f"wait{'' if plural else 's'} in {next(named, self.frames[0][2])}"
+            operation = next(named, self.frames[0][2]) if self._looks_idle else self.pending
+            return f"wait{'' if plural else 's'} in {operation}"
         file, line, name = next(
             (each for each in self.frames if not _LIBRARY.search(each[0])), self.frames[0]
         )
         return f"{verb} {'stopped ' * self.stacks[0].was_stopped}in {name}, {os.path.basename(file)}:{line}"
 
 
-def odd_one_out(stacks: list[Stack]) -> Failure:
+def odd_one_out(stacks: list[Stack], quiet: Mapping[int, Collectives] = {}) -> Failure:
     """ "rank 5 on node02 is in load_batch, data.py:41; 7 ranks wait in all_reduce", with its stack."""
-    odd, *others = _grouped(stacks)
+    odd, *others = _grouped(stacks, quiet)
     first = min(odd.stacks, key=lambda stack: (stack.beats, stack.rank))
     what = odd.doing(plural=False)
     if len(odd.stacks) > 1:
         what += f", like {name_ranks(stack.rank for stack in odd.stacks if stack is not first)}"
+    if odd.missed:
+        what += f", and has not joined {odd.missed}"
     for group in others[:_MOST_PHRASES]:
         count = len(group.stacks)
         what += f"; {count} rank{'s' * (count > 1)} {group.doing(plural=count > 1)}"
     return Failure(first.host, what, "hang", first.rank, traceback=_as_traceback(odd.frames))
 
 
-def full_report(stacks: list[Stack]) -> str:
-    parts = [odd_one_out(stacks).headline]
-    for group in _grouped(stacks):
+def full_report(stacks: list[Stack], quiet: Mapping[int, Collectives] = {}) -> str:
+    parts = [odd_one_out(stacks, quiet).headline]
+    for group in _grouped(stacks, quiet):
         first, hosts = group.stacks[0], ", ".join(dict.fromkeys(stack.host for stack in group.stacks))
         parts.append(f"== {name_ranks(stack.rank for stack in group.stacks)} on {hosts}\n{first.text}")
     return "\n\n".join(parts) + "\n"
@@ -85,11 +97,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {text}" if text.isdecimal() else f"ranks {text}"
 
 
-def _grouped(stacks: list[Stack]) -> list[_Group]:
+def _grouped(stacks: list[Stack], quiet: Mapping[int, Collectives]) -> list[_Group]:
+    found = waits.find(quiet, quiet.keys(), len(stacks))
+    missed = {rank: wait.operation for wait in found for rank in wait.absent}
     groups: dict[object, _Group] = {}
     for stack in sorted(stacks, key=lambda stack: stack.rank):
         frames = _main_thread(stack.text)
-        groups.setdefault((frames, stack.was_stopped), _Group([], frames)).stacks.append(stack)
+        pending = waits.pending_operation(quiet.get(stack.rank, Collectives()))
+        group = _Group([], frames, pending, missed.get(stack.rank, ""))
+        groups.setdefault((frames, stack.was_stopped, pending, group.missed), group).stacks.append(stack)
     return sorted(groups.values(), key=lambda group: group.oddness)
 
 

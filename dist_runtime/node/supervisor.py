@@ -142,7 +142,7 @@ class Supervisor:
                 self.send(Dumped())
             case Clear():
                 self.send(self._ranks.beat())
-                self.send(Cleared(await self._ranks.clear()))
+                self.send(Cleared(await self._ranks.clear(processes.SLOWEST_DEATH_S)))
 
     async def _stand_in(self, what: str) -> int:
         """The leader is gone. Every survivor offers to close the attempt."""

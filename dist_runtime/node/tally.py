@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from dist_runtime.node import waits
 from dist_runtime.node.stacks import name_ranks
+from dist_runtime.rank import failure_kinds
 from dist_runtime.rank.messages import (
+    Collectives,
     Exited,
     Failed,
     Finished,
     Listening,
+    Quiet,
     Quit,
     Report,
     Saved,
@@ -36,6 +40,8 @@ class Tally:
     signals: dict[int, Failure] = field(default_factory=dict)  # each as it reads if SLURM did not send it
     lost: list[Failure] = field(default_factory=list)
     hang: Failure | None = None
+    quiet: dict[int, Collectives] = field(default_factory=dict)  # of the ranks that stand still or are gone
+    _hosts: dict[int, str] = field(default_factory=dict, init=False)
     late_deaths: list[str] = field(default_factory=list)
     result: object = None
     is_withdrawn: bool = False  # by `dist-sweep cancel`
@@ -47,6 +53,7 @@ class Tally:
     saved_blind: bool = False
 
     def hear(self, rank: int, host: str, report: Report, step: int | None = None) -> None:
+        self._hosts[rank] = host
         match report:
             case Finished(result):
                 self.finished.add(rank)
@@ -63,6 +70,10 @@ class Tally:
                 self.saved_step, self.saved_blind = saved, saved is None
             case Terminated():
                 self.signalled(signal.SIGTERM, host, rank)
+            case Quiet(collectives) if collectives is not None:
+                self.quiet[rank] = collectives
+            case Quiet() if rank not in self.finished:
+                self.quiet.pop(rank, None)
             case Exited():
                 self._exit(rank, host, report, step)
 
@@ -111,6 +122,21 @@ class Tally:
         return len(self.exited) == self.world_size
 
     @property
+    def desertion(self) -> Failure | None:
+        """A rank that has returned or is leaving its group, while others wait for it in a collective."""
+        gone = {rank for rank, seen in self.quiet.items() if rank in self.finished or seen.is_leaving}
+        for wait in waits.find(self.quiet, gone, self.world_size) if gone else []:
+            if waiting := set(wait.waiting) - self.finished:
+                rank = wait.absent[0]
+                left = "had already returned" if rank in self.finished else "is in destroy_process_group()"
+                what = (
+                    f"{left}, and left {name_ranks(waiting)} waiting in {wait.operation}. "
+                    "Every rank must make the same collectives, and so the same number of steps."
+                )
+                return Failure(self._hosts[rank], what, "setup", rank)
+        return None
+
+    @property
     def fallout(self) -> str:
         """All that happened besides the cause, in one line."""
         cause = self.cause
@@ -135,6 +161,9 @@ class Tally:
     def _exit(self, rank: int, host: str, report: Exited, step: int | None) -> None:
         self.exited.add(rank)
         what = describe_exit(report.status)
+        if rank in self.finished and rank in self.quiet:  # nothing of it is under way any more
+            groups = {key: replace(group, pending="") for key, group in self.quiet[rank].groups.items()}
+            self.quiet[rank] = Collectives(groups)
         if rank in self.finished and report.status != 0:
             self.late_deaths.append(f"rank {rank} on {host} {what} after its task had finished")
         if rank in self.finished or rank in self.stopped or rank in self._failed:
@@ -143,13 +172,18 @@ class Tally:
             what += " before its task had finished"
         elif report.ran_out_of_memory:
             what += ", likely for running out of memory: the kernel killed a process for that"
-        self.fail(Failure(host, what, _kind(report), rank, step, report.last_words))
+        elif report.native_error:
+            what += f": {report.native_error.splitlines()[0]}"
+        details = "\n".join(filter(None, [report.native_error, report.last_words]))
+        self.fail(Failure(host, what, _kind(report), rank, step, details))
 
 
 def _kind(report: Exited) -> Kind:
     if report.status >= 0:
         return "exception"
-    # NCCL's watchdog ends a collective that has timed out by aborting, from a thread that is not Python's.
+    if report.native_error:
+        return failure_kinds.of_message(report.native_error) or "fault"
+    # NCCL's threads end a process that is stuck by aborting it, and they are not Python's.
     if report.status == -signal.SIGABRT and report.was_idle and "Current thread" not in report.last_words:
         return "hang"
     return "fault" if -report.status in _FAULTS else "kill"

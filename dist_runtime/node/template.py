@@ -16,22 +16,19 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from dist_runtime.errors import StartupError
-from dist_runtime.node import preload, teardown
-from dist_runtime.node.messages import CLEAR, FORK, Mould
+from dist_runtime.node import gpu_check, preload, teardown
+from dist_runtime.node.messages import CHECK_GPUS, CLEAR, FORK, Mould
 from dist_runtime.rank import entry
-from dist_runtime.rank.devices import why_no_gpu
 from dist_runtime.rank.messages import Exited, Failed, Report
 from dist_runtime.record import files
 from dist_runtime.record.status import Failure
-from dist_runtime.system import processes, tenancy
-
-_GPU_CURE = "Install a torch that suits the node's GPUs and driver, or set hydra.launcher.device=cpu."
+from dist_runtime.system import numa, processes, tenancy
 
 
 def main() -> NoReturn:
     mould = files.decode(os.fsencode(sys.argv[1]), Mould)
     processes.adopt_orphans()
-    problem = _preload(mould) or _gpu_problem(mould.gpus)
+    problem = _preload(mould)
     with socket.socket(fileno=mould.control_fd) as control:
         link_fd = _Template(control, mould, problem).serve()
     os.close(mould.register_fd)
@@ -74,46 +71,13 @@ def _preload(mould: Mould) -> Failure | None:
     return None
 
 
-def _gpu_problem(needed: int) -> Failure | None:
-    """Asked of a throwaway child, because CUDA does not survive a fork."""
-    if not needed:
-        return None
-    reading, writing = os.pipe()
-    if (pid := os.fork()) == 0:
-        try:
-            os.write(writing, files.encode(_ask_torch(needed)))
-            os._exit(0)
-        finally:
-            os._exit(1)
-    os.close(writing)
-    with open(reading, "rb") as pipe:
-        answer = pipe.read()
-    if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
-        return _no_gpus(needed, f"a process that asked torch about them {processes.describe_exit(status)}")
-    return None if answer == b"null" else files.decode(answer, Failure)
-
-
-def _ask_torch(needed: int) -> Failure | None:
-    import torch
-
-    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if found >= needed:
-        return None
-    problem = _no_gpus(needed, f"torch sees only {found}" if found else why_no_gpu())
-    # A torch that is built for CPUs is the same on every node.
-    return problem if torch.version.cuda or torch.version.hip else replace(problem, kind="setup")
-
-
-def _no_gpus(needed: int, why: str) -> Failure:
-    return Failure(
-        socket.gethostname(), f"has {needed} GPU{'s' * (needed > 1)} to use, but {why}. {_GPU_CURE}", "gpus"
-    )
-
-
 class _Template:
     def __init__(self, control: socket.socket, mould: Mould, problem: Failure | None) -> None:
         self._control, self._mould, self._problem = control, mould, problem
         self._links: dict[int, socket.socket] = {}
+        self._cpus: list[frozenset[int]] = []  # for each rank, if they are to be bound
+        self._forks = 0  # in this attempt; the supervisor asks for the ranks in order
+        self._check_gpus()
 
     def serve(self) -> int:
         """Returns only in a new rank, with its link."""
@@ -143,9 +107,13 @@ class _Template:
             command = b""
         if command == FORK:
             return self._fork(socket.socket(fileno=fds[0]))
+        if command == CHECK_GPUS:
+            self._check_gpus()
+            return None
         if command != CLEAR:  # first as well, since SLURM kills what a dead supervisor leaves
             shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
-        is_clean = processes.kill_descendants()
+        self._forks = 0
+        is_clean = processes.kill_descendants(processes.SLOWEST_DEATH_S)
         self._reap()
         shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
         if command != CLEAR:
@@ -157,6 +125,16 @@ class _Template:
             self._control.send(CLEAR)
         return None
 
+    def _check_gpus(self) -> None:
+        if self._problem:
+            return
+        mould = self._mould
+        finding = gpu_check.check(mould.layout, mould.local_ranks, mould.gpu_timeout_s)
+        self._problem = finding.problem
+        if mould.binds_cpus:
+            allowed = frozenset(os.sched_getaffinity(0))
+            self._cpus = numa.bindings(allowed, [frozenset(cpus) for cpus in finding.near_cpus])
+
     def _fork(self, link: socket.socket) -> socket.socket | None:
         # Only now: a template that is still importing could not remove it if its supervisor were killed.
         os.makedirs(self._mould.scratch_dir, 0o700, exist_ok=True)
@@ -164,7 +142,10 @@ class _Template:
             _say_last(link, Failed(self._problem))
         elif pid := os.fork():
             self._links[pid] = link
+            self._forks += 1
         else:
+            if self._cpus:  # now, while it has one thread and has touched no memory
+                os.sched_setaffinity(0, self._cpus[self._forks])
             return link
         return None
 

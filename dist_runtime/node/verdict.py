@@ -94,6 +94,12 @@ def bad_nodes(attempts: list[Attempt]) -> list[str]:
     return list(dict.fromkeys(reversed(bad)))
 
 
+def doubts_gpus(attempts: list[Attempt]) -> bool:
+    """Whether the last attempt ended in a way that is worth another look at the GPUs."""
+    failure = attempts[-1].failure if attempts else None
+    return failure is not None and failure.kind in ("gpus", "cuda", "fault", "hang", "rendezvous", "echo")
+
+
 def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:
     timeouts = [attempt for attempt in attempts if attempt.ended_by == "timeout" and not attempt.started_late]
     reached = "it reached its time limit"

@@ -19,7 +19,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from dist_runtime.rank import stores
+from dist_runtime.rank import stores, torch_versions
 from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,10 @@ class Agreement:
         self._is_underway = self._is_held = self._is_over = False
         # A connection of its own, because a waiting client blocks all other use of it.
         self._thread = threading.Thread(
-            target=self._follow_rounds, args=[stores.clone(store)], name="dist-runtime-agreement", daemon=True
+            target=self._follow_rounds,
+            args=[torch_versions.clone(store)],
+            name="dist-runtime-agreement",
+            daemon=True,
         )
         with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
             self._thread.start()

@@ -1,5 +1,6 @@
 """A rank's life: look like a fresh `python app.py`, run the task, and say how it went."""
 
+import io
 import multiprocessing
 import os
 import signal
@@ -8,7 +9,16 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.rank import app, frozen, job, lightning_layout, pulse, signals
+from dist_runtime.rank import (
+    accelerate_layout,
+    app,
+    collectives,
+    frozen,
+    job,
+    lightning_layout,
+    pulse,
+    signals,
+)
 from dist_runtime.rank.link import Link, open_link
 from dist_runtime.rank.messages import Assignment, Terminated
 from dist_runtime.rank.outcome import Outcome
@@ -38,13 +48,20 @@ def run(link_fd: int) -> NoReturn:
 def _prepare_process(link: Link) -> None:
     os.environ.update(link.assignment.env)
     _redirect_output(link.assignment)
+    if link.relay_fd is not None:
+        _relay_native_stderr(link.relay_fd)
+    pulse.own.note_stderr_size()
     _reseed()
     frozen.import_from(link.assignment.code)
     # multiprocessing removes its folder of sockets only at a clean exit, and each loader worker makes one.
     vars(multiprocessing.current_process())["_config"]["tempdir"] = link.assignment.scratch_dir
     wrapt.register_post_import_hook(_adapt_torch, "torch")
     wrapt.register_post_import_hook(adapt_export, "submitit.helpers")
-    lightning_layout.adapt_on_import(link.assignment.layout)
+    layout = link.assignment.layout
+    lightning_layout.adapt_on_import(layout)
+    accelerate_layout.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
+    if layout.world_size > 1:
+        collectives.report_when_quiet(link.send)
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signals.on_sigterm(lambda: link.send(Terminated()))
@@ -62,6 +79,13 @@ def _redirect_output(assignment: Assignment) -> None:
             os.dup2(source.fileno(), target)
 
 
+def _relay_native_stderr(relay_fd: int) -> None:
+    """Python keeps the terminal itself, for progress bars and for the order of its output."""
+    stream = io.FileIO(os.dup(2), "w")
+    sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, sys.stderr.errors, write_through=True)
+    os.dup2(relay_fd, 2)
+
+
 def _reseed() -> None:
     """Forked ranks would all draw the template's numbers. Python's own generator reseeds by itself."""
     if "numpy.random" in sys.modules:
@@ -71,6 +95,7 @@ def _reseed() -> None:
 
 
 def _adapt_torch(_torch: object) -> None:
-    from dist_runtime.rank import stores
+    from dist_runtime.rank import stores, torch_versions
 
+    torch_versions.switch_flight_recorder_on()
     stores.take_over_rendezvous()

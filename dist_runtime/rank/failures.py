@@ -1,31 +1,23 @@
 """An exception in a rank, as the failure that goes on record."""
 
-import re
+import contextlib
 import socket
+import sys
 import traceback
 from types import TracebackType
 
-from dist_runtime.errors import RendezvousError, StartupError
+from dist_runtime.rank import failure_kinds, pulse
 from dist_runtime.record import exceptions
-from dist_runtime.record.status import Failure, Kind
+from dist_runtime.record.status import Failure
 
 MAX_TRACEBACK = 30_000
 
-# torch raises nearly everything as a RuntimeError, so only the words tell them apart. The first match counts.
-_KINDS: list[tuple[Kind, str]] = [
-    ("hang", r"Timed out waiting \d+ms for|collective operation timeout|Operation timed out!"),
-    ("hang", "^CheckpointError: .* timed out waiting for other ranks"),
-    ("echo", "Connection (reset|closed) by peer|Broken pipe|Connection was likely closed|Socket closed"),
-    ("echo", "ncclRemoteError|remote process exited|NCCL communicator was aborted|gloo/transport/tcp/pair"),
-    ("kill", r"DataLoader worker .* (is killed by signal|exited unexpectedly$)"),
-    ("exception", "out of memory"),
-    ("fault", "device-side assert|illegal memory access"),
-    ("cuda", r"(CUDA|HIP|NCCL|cuDNN) (driver )?(error|initialization|unknown)|CUBLAS_STATUS|nccl\w+Error"),
-    ("rendezvous", "^Dist(Network|Store)Error|connectFullMesh"),
-]
+_NO_CPU_BACKEND = ("No backend type associated with device type cpu", "A CPU backend must be enabled")
+_ADD_CPU_BACKEND = 'NCCL takes only GPU tensors. For both kinds, call init(backend="cpu:gloo,cuda:nccl").'
+_ASK_FOR_GPUS = "This run has no GPUs. Set hydra.launcher.gpus_per_node, or use the device that init() gives."
 
 
-def describe_failure(error: BaseException, rank: int) -> Failure:
+def describe_failure(error: BaseException, rank: int, *, has_gpus: bool = True) -> Failure:
     error = error.with_traceback(_from_the_app(error))
     remote = exceptions.describe(error)
     text = "".join(traceback.format_exception(error))
@@ -34,21 +26,43 @@ def describe_failure(error: BaseException, rank: int) -> Failure:
         what = f"called sys.exit({error.code!r})"
     else:
         what = f"raised {remote.name}" + (f": {first_line}" if first_line else "")
+    kind = failure_kinds.of_exception(error)
+    if not has_gpus and _is_from_starting_cuda(error):
+        kind, what = "setup", f"{what.rstrip('.')}. {_ASK_FOR_GPUS}"
+    elif kind == "gpus" and failure_kinds.is_out_of_memory(error) and _has_used_the_memory_itself():
+        kind = "exception"
+    elif any(words in remote.message for words in _NO_CPU_BACKEND):
+        what = f"{what.rstrip('.')}. {_ADD_CPU_BACKEND}"
     return Failure(
         host=socket.gethostname(),
         what=what[: exceptions.MAX_MESSAGE],
-        kind=_kind(error, f"{remote.name}: {remote.message}"),
+        kind=kind,
         rank=rank,
         traceback=text if len(text) < MAX_TRACEBACK else f"...\n{text[-MAX_TRACEBACK:]}",
         exception=remote if isinstance(error, Exception) else None,
     )
 
 
-def _kind(error: BaseException, text: str) -> Kind:
-    if isinstance(error, StartupError):
-        return "rendezvous" if isinstance(error, RendezvousError) else "setup"
-    matching = (kind for kind, pattern in _KINDS if re.search(pattern, text))
-    return next(matching, "exception") if isinstance(error, RuntimeError) else "exception"
+def _is_from_starting_cuda(error: BaseException) -> bool:
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch.cuda", "_lazy_init")
+        for each in failure_kinds.causes(error)
+        for frame, _ in traceback.walk_tb(each.__traceback__)
+    )
+
+
+def _has_used_the_memory_itself() -> bool:
+    """Whether this rank has trained already, or holds half of a GPU. Else another process has it."""
+    if pulse.own.beats:
+        return True
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized():
+        with contextlib.suppress(RuntimeError):  # the failure must be reported whatever state CUDA is in
+            return any(
+                2 * cuda.memory_reserved(device) > cuda.get_device_properties(device).total_memory
+                for device in range(cuda.device_count())
+            )
+    return False
 
 
 def _from_the_app(error: BaseException) -> TracebackType | None:

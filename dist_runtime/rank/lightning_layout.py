@@ -9,43 +9,59 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
 from dist_runtime.errors import StartupError
+from dist_runtime.rank import devices as gpus
 from dist_runtime.rank import placement, signals
+from dist_runtime.rank.patching import wrap_on_import
 from dist_runtime.record.plan import Layout
 
-_TRAINERS = ("lightning.pytorch.trainer", "pytorch_lightning.trainer")
-_FABRICS = ("lightning.fabric.fabric", "lightning_fabric.fabric")
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+# By these an app on Lightning 1.x chooses its devices, and `devices` beside them would be a conflict.
+_OLD_ARGUMENTS = {"gpus", "num_processes", "tpu_cores", "ipus", "distributed_backend"}
 _ALL_DEVICES = ("auto", -1, "-1")
 
 
 def adapt_on_import(layout: Layout) -> None:
     def construct(original: Callable[..., None], made: Any, args: Any, given: dict[str, Any]) -> None:
         is_alone = hasattr(made, "fit") and _asks_for_one_device(given, layout)
-        original(*args, **(given if is_alone else fit_arguments(given, layout)))
-        if not is_alone:
+        # Before 1.6 a Trainer has no strategy, and we leave it as it is.
+        is_as_given = is_alone or _OLD_ARGUMENTS & given.keys() or not hasattr(type(made), "strategy")
+        original(*args, **(given if is_as_given else fit_arguments(given, layout)))
+        if not is_alone and hasattr(made, "strategy"):
             check_world(made.strategy)
 
     def fit(original: Callable[..., None], trainer: Any, args: Any, kwargs: Any) -> None:
-        check_world(trainer.strategy)
+        if hasattr(trainer, "strategy"):
+            check_world(trainer.strategy)
         original(*args, **kwargs)
 
-    def wrap_on_import(module: str, name: str, wrapper: Any) -> None:
-        wrapt.register_post_import_hook(
-            lambda found: wrapt.wrap_function_wrapper(found, name, wrapper), module
-        )
+    def parse_devices(original: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
+        """Lightning gives local rank N the Nth of these, and cannot tell that each task sees other GPUs."""
+        devices = args[0] if args else kwargs["devices"]
+        if layout.device != "cuda" or _count(devices) != layout.ranks_per_node:
+            return original(devices)
+        visible = gpus.count_visible()
+        if _is_a_list(devices) and visible >= layout.gpus_per_node:
+            return original(devices)  # the app has chosen them one by one
+        return [gpus.devices_in(layout, rank, visible)[0] for rank in range(layout.ranks_per_node)]
+
+    def register_signal_handlers(original: Callable[[], None], *_: object) -> None:
+        signals.keeping_sigterm(original)
 
     for package in _TRAINERS:
-        wrap_on_import(f"{package}.trainer", "Trainer.__init__", construct)
-        wrap_on_import(f"{package}.trainer", "Trainer.fit", fit)
-        wrap_on_import(
-            f"{package}.connectors.signal_connector",
-            "_SignalConnector.register_signal_handlers",
-            lambda register, *_: signals.keeping_sigterm(register),
-        )
-    for module in _FABRICS:
-        wrap_on_import(module, "Fabric.__init__", construct)
+        wrap_on_import(f"{package}.trainer.trainer", "Trainer.__init__", construct)
+        wrap_on_import(f"{package}.trainer.trainer", "Trainer.fit", fit)
+        for connector in ("_SignalConnector", "SignalConnector"):  # the second is its name in 1.x
+            wrap_on_import(
+                f"{package}.trainer.connectors.signal_connector",
+                f"{connector}.register_signal_handlers",
+                register_signal_handlers,
+            )
+    for package in _FABRICS:
+        wrap_on_import(f"{package}.fabric", "Fabric.__init__", construct)
+    for package in (*_TRAINERS, *_FABRICS):
+        wrap_on_import(f"{package}.accelerators.cuda", "CUDAAccelerator.parse_devices", parse_devices)
 
 
 def fit_arguments(given: dict[str, Any], layout: Layout) -> dict[str, Any]:
@@ -59,8 +75,6 @@ def fit_arguments(given: dict[str, Any], layout: Layout) -> dict[str, Any]:
     accelerator = given.get("accelerator", "auto")
     if layout.device == "cpu" and accelerator == "auto" and layout.world_size > 1:
         fitted["accelerator"] = "cpu"
-    if layout.device == "cuda" and accelerator != "cpu" and isinstance(fitted["devices"], int):
-        fitted["devices"] = list(range(0, layout.gpus_per_node, layout.gpus_per_rank))
     if isinstance(strategy := given.get("strategy"), str):
         fitted["strategy"] = re.sub("^ddp_(spawn|fork|notebook)", "ddp", strategy)
     if (plugins := given.get("plugins")) is not None:
@@ -87,6 +101,10 @@ def _asks_for_one_device(given: dict[str, Any], layout: Layout) -> bool:
     nodes = given.get("num_nodes", layout.nodes if layout.ranks_per_node == 1 else 1)
     is_one = _count(given.get("devices", "auto")) == nodes == 1
     return is_one and layout.world_size > 1 and given.get("strategy", "auto") == "auto"
+
+
+def _is_a_list(devices: Any) -> bool:
+    return "," in devices if isinstance(devices, str) else not isinstance(devices, int)
 
 
 def _count(devices: Any) -> int | None:

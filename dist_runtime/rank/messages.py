@@ -73,6 +73,30 @@ class Terminated(Struct, frozen=True, tag=True):
     """This rank was sent SIGTERM, and lives on."""
 
 
+class GroupProgress(Struct, frozen=True):
+    """One rank's part in a group of ranks that all make the same collectives."""
+
+    size: int
+    joined: int  # how many collectives it has begun
+    pending: str = ""  # the first of them that has not completed, such as "all_reduce"
+
+
+class Collectives(Struct, frozen=True):
+    """How far a rank has come with its peers."""
+
+    groups: dict[str, GroupProgress] = {}
+    awaited: list[
+        tuple[int, str]
+    ] = []  # the peer of each send or recv that has not completed, and which it is
+    is_leaving: bool = False  # it is in destroy_process_group(), which can wait for the other ranks
+
+
+class Quiet(Struct, frozen=True, tag=True):
+    """This rank has not moved for some seconds, or has finished. With None, it moves again."""
+
+    collectives: Collectives | None
+
+
 class Exited(Struct, frozen=True, tag=True):
     """Written by the template on the rank's link, so that it follows all that the rank said."""
 
@@ -80,6 +104,7 @@ class Exited(Struct, frozen=True, tag=True):
     last_words: str = ""
     ran_out_of_memory: bool = False
     was_idle: bool = False  # it had long passed no step boundary
+    native_error: str = ""  # what C++ code printed as it aborted the process
 
 
-Report = Finished | Quit | Failed | Listening | Saved | Stopped | Terminated | Exited
+Report = Finished | Quit | Failed | Listening | Saved | Stopped | Terminated | Quiet | Exited

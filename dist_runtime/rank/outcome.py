@@ -4,9 +4,10 @@ import os
 import sys
 
 from dist_runtime.errors import Interrupted
+from dist_runtime.rank import collectives
 from dist_runtime.rank.failures import describe_failure
 from dist_runtime.rank.link import Link
-from dist_runtime.rank.messages import Failed, Finished, Stopped
+from dist_runtime.rank.messages import Failed, Finished, Quiet, Stopped
 
 
 class Outcome:
@@ -25,6 +26,7 @@ class Outcome:
         return 0 if isinstance(self._told, Finished) else 1
 
     def finished(self, result: object) -> None:
+        self._link.send(Quiet(collectives.look()))
         self._tell(Finished(result))
 
     def raised(self, error: BaseException) -> None:
@@ -36,10 +38,10 @@ class Outcome:
         if isinstance(error, Interrupted):
             self._tell(Stopped())
             return
-        rank = self._link.assignment.rank
-        failure = describe_failure(error, rank)
+        assignment = self._link.assignment
+        failure = describe_failure(error, assignment.rank, has_gpus=assignment.layout.device == "cuda")
         self._tell(Failed(failure))
-        if self._link.assignment.has_own_log:  # the job's log is for the cause alone
+        if assignment.has_own_log:  # the job's log is for the cause alone
             print(failure.report, file=sys.stderr, flush=True)
 
     def _tell(self, report: Finished | Failed | Stopped) -> None:

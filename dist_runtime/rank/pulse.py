@@ -21,6 +21,7 @@ SIZE = mmap.PAGESIZE
 _PID, _BEATS, _BUSY, _FIRST_STEP, _STEP, _FIRST_NS, _LAST_NS, _SAVING_NS, _LAST_SAVING_NS, _SAVED_AT_BEAT = (
     range(10)
 )
+_STDERR_SIZE = 10
 _UNKNOWN = -1
 
 
@@ -70,6 +71,14 @@ class Pulse:
         faulthandler.register(DUMP_MAIN_THREAD, fd, all_threads=False)
         faulthandler.register(DUMP_ALL_THREADS, fd, all_threads=True)
         self._cells[_PID] = os.getpid()
+
+    def note_stderr_size(self) -> None:
+        """What a log holds by now is from earlier attempts."""
+        self._cells[_STDERR_SIZE] = os.fstat(2).st_size
+
+    @property
+    def stderr_start(self) -> int:
+        return self._cells[_STDERR_SIZE]
 
     @property
     def pid(self) -> int | None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from dist_runtime.errors import RendezvousError, StartupError
-from dist_runtime.rank import stores
+from dist_runtime.rank import collectives, stores
 from dist_runtime.rank.placement import Placement, in_parallel_step, step_hosts
 from dist_runtime.record import files
 from dist_runtime.system import network
@@ -44,7 +44,7 @@ def meet(place: Placement, output_dir: Path, work_dir: Path, timeout: timedelta)
     env = os.environ
     if place.world_size == 1:
         return dist.HashStore(), output_dir
-    with contextlib.ExitStack() as until_all_met:
+    with collectives.joining(stores.JOINING, place.world_size), contextlib.ExitStack() as until_all_met:
         if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
             path = _note_path(env, work_dir)
             if place.rank == 0:

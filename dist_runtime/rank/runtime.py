@@ -15,8 +15,17 @@ import torch
 import torch.distributed as dist
 
 from dist_runtime.errors import Interrupted, StartupError
-from dist_runtime.rank import hydra_run, link, placement, rendezvous, stopping, stores
-from dist_runtime.rank.devices import choose_devices, why_no_gpu
+from dist_runtime.rank import (
+    accelerate_layout,
+    hydra_run,
+    link,
+    nccl_start,
+    placement,
+    rendezvous,
+    stopping,
+    stores,
+)
+from dist_runtime.rank.devices import choose_devices, count_visible, devices_in, why_no_gpu
 from dist_runtime.rank.placement import Placement
 
 P = ParamSpec("P")
@@ -64,7 +73,7 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
     A second call in the same run returns the same `Runtime`.
 
     Args:
-        backend: By default NCCL on GPUs and gloo on CPUs.
+        backend: By default NCCL on GPUs and gloo on CPUs. "cpu:gloo,cuda:nccl" takes tensors of both kinds.
         timeout_s: How long joining, and then each collective, may wait for the other ranks.
     """
     global _joined
@@ -82,8 +91,8 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
     devices = _devices(place, backend)
     if devices[0].type == "cuda":
         torch.cuda.set_device(devices[0])
-    if len(devices) > 1 and place.local_world_size > 1:  # Accelerate would take the GPU numbered LOCAL_RANK
-        os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(devices[0]))
+        numbers = [device.index for device in devices]
+        accelerate_layout.use_devices(numbers, place.local_rank, place.local_world_size)
     owns_group = not dist.is_initialized()
     if owns_group:
         output_dir = _join(place, devices, backend, timedelta(seconds=timeout_s))
@@ -150,18 +159,24 @@ def _join(
     place: Placement, devices: tuple[torch.device, ...], backend: str | None, timeout: timedelta
 ) -> Path:
     store, output_dir = rendezvous.meet(place, hydra_run.output_dir(), hydra_run.original_cwd(), timeout)
-    backend = backend or ("nccl" if devices[0].type == "cuda" else "gloo")
-    dist.init_process_group(
+    has_gpu = devices[0].type == "cuda"
+    backend = backend or ("nccl" if has_gpu else "gloo")
+    if not has_gpu and "cpu:gloo" in backend.split(","):
+        backend = "gloo"  # so that the app also runs where torch has no NCCL
+    make_group = functools.partial(
+        dist.init_process_group,
         backend,
         store=dist.PrefixStore("group", store),
         rank=place.rank,
         world_size=place.world_size,
         timeout=timeout,
-        # A group that is bound to one device refuses tensors on the rank's others.
-        device_id=devices[0]
-        if "nccl" in backend and len(devices) == 1 and devices[0].type == "cuda"
-        else None,
     )
+    if has_gpu and "nccl" in backend:
+        # A group that is bound to one device refuses tensors on the rank's others.
+        bound = functools.partial(make_group, device_id=devices[0] if len(devices) == 1 else None)
+        nccl_start.start_within(timeout.total_seconds(), devices[0], bound)
+    else:
+        make_group()
     return output_dir
 
 
@@ -184,21 +199,20 @@ def _devices(place: Placement, backend: str | None) -> tuple[torch.device, ...]:
         layout = supervisor.assignment.layout
         if layout.device == "cpu":
             return (torch.device("cpu"),)
-        per_rank, per_task = layout.gpus_per_rank, layout.ranks_per_task
+        numbers = devices_in(layout, place.local_rank, count_visible())
     elif torch.cuda.is_available():
         is_task = placement.in_parallel_step(os.environ) and "TORCHELASTIC_RUN_ID" not in os.environ
         bound = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
-        per_rank, per_task = int(bound) if is_task and bound.isdecimal() else 1, 1
+        numbers = choose_devices(
+            place.local_rank,
+            ranks_per_node=place.local_world_size,
+            ranks_per_task=1,
+            gpus_per_rank=int(bound) if is_task and bound.isdecimal() else 1,
+            visible=torch.cuda.device_count(),
+        )
     else:
         _refuse_idle_gpus(backend)
         return (torch.device("cpu"),)
-    numbers = choose_devices(
-        place.local_rank,
-        ranks_per_node=place.local_world_size,
-        ranks_per_task=per_task,
-        gpus_per_rank=per_rank,
-        visible=torch.cuda.device_count(),
-    )
     return tuple(torch.device("cuda", number) for number in numbers)
 
 

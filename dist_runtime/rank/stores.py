@@ -18,12 +18,14 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from dist_runtime.errors import RendezvousError, StartupError
-from dist_runtime.rank import link, placement
+from dist_runtime.rank import collectives, link, placement, torch_versions
 from dist_runtime.record import files
 from dist_runtime.system import processes
 from dist_runtime.system.network import LOOPBACK
 
 T = TypeVar("T")
+
+JOINING = "the start of the process group"
 
 _LINGER_S = 5
 _CONNECTIONS_PER_RANK = 5  # the group's, NCCL's watchdog's, the checkpoints', and two for the stop agreement
@@ -35,7 +37,14 @@ _life: dict[int, int] = {}  # by process
 
 def take_over_rendezvous() -> None:
     """Make the app's own `init_process_group()` calls use `fresh_store`."""
-    vars(sys.modules["torch.distributed.rendezvous"])["_create_c10d_store"] = fresh_store
+
+    def create_store(
+        hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, use_libuv: bool = True
+    ) -> dist.Store:
+        with collectives.joining(JOINING, world_size):
+            return fresh_store(hostname, port, rank, world_size, timeout, use_libuv)
+
+    vars(sys.modules["torch.distributed.rendezvous"])["_create_c10d_store"] = create_store
 
 
 def fresh_store(
@@ -74,12 +83,6 @@ def read_all(store: dist.Store, key: str, kind: type[T]) -> list[T]:
     return [files.decode(line, kind) for line in store.get(key).splitlines()] if store.check([key]) else []
 
 
-def clone(store: dist.Store) -> dist.Store:
-    """The same keys over a connection of its own."""
-    copy: dist.Store = store.clone()  # type: ignore[attr-defined]
-    return copy
-
-
 def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
     """Fresh keys for one purpose, with our rank and the world's size. All ranks ask in the same order."""
     if dist.is_initialized():
@@ -93,7 +96,7 @@ def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
         )
     else:
         raise StartupError("The ranks have not met yet. Call dist_runtime.init() first.")
-    return _fresh_keys(clone(store), purpose, rank, size), rank, size
+    return _fresh_keys(torch_versions.clone(store), purpose, rank, size), rank, size
 
 
 def restarts_under_torchrun() -> int:
@@ -112,7 +115,8 @@ def _fresh_keys(store: dist.Store, purpose: str, rank: int, world_size: int) -> 
         _life[os.getpid()] = _agree_on_life(dist.PrefixStore("dist_runtime/life", store), rank, world_size)
     name = f"{purpose}/{world_size}"
     _times_used[name] += 1
-    return dist.PrefixStore(f"dist_runtime/{_life.get(os.getpid(), 0)}/{name}/{_times_used[name]}", store)
+    prefix = f"dist_runtime/{_life.get(os.getpid(), 0)}/{name}/{_times_used[name]}"
+    return torch_versions.PrefixStore(prefix, store)
 
 
 def _agree_on_life(store: dist.Store, rank: int, world_size: int) -> int:

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from dist_runtime.rank import link
-from dist_runtime.rank.devices import choose_devices
+from dist_runtime.rank.devices import narrowed
 
 
 def adapt_export(helpers: Any) -> None:
@@ -24,16 +24,9 @@ def _read_environment(self: Any) -> None:
 def _export(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
     supervisor = link.current()
     if set_cuda_visible_devices and supervisor and supervisor.assignment.layout.gpus_per_rank:
+        import torch
+
         # The caller goes on to use cuda:0, and expects it to be its own.
-        layout = supervisor.assignment.layout
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-        visible = listed.split(",") if listed else [str(number) for number in range(layout.gpus_per_node)]
-        own = choose_devices(
-            self.local_rank,
-            ranks_per_node=layout.ranks_per_node,
-            ranks_per_task=layout.ranks_per_task,
-            gpus_per_rank=layout.gpus_per_rank,
-            visible=len(visible),
-        )
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[number] for number in own)
+        layout, is_rocm = supervisor.assignment.layout, torch.version.hip is not None
+        os.environ.update(narrowed(os.environ, layout, self.local_rank, is_rocm=is_rocm))
     return self

@@ -95,6 +95,7 @@ class Policy(Struct, frozen=True):
     max_num_timeout: int | None
     max_restarts: int | None
     hang_timeout_s: float | None
+    binds_cpus: bool = False  # whether the user has left it to us where ranks run
 
 
 class CachedValue(Struct, frozen=True):

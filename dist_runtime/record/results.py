@@ -18,25 +18,33 @@ from dist_runtime.record import files
 MAX_SUMMARY = 10_000
 
 
-class _TensorsOnCpu(pickle.Pickler):
-    """The login node has no GPU to load a tensor onto."""
-
+class _ByReference(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and type(value) is torch.Tensor:
-            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        return NotImplemented
+        return _reduce_on_cpu(value) or NotImplemented
+
+
+class _ByValue(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return _reduce_on_cpu(value) or super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+
+def _reduce_on_cpu(value: Any) -> Any:
+    """The login node has no GPU to load a tensor onto. None for a value that is no such tensor."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor) or type(value) is torch.nn.Parameter:
+        return None  # a Parameter's data comes here next
+    if type(value) is not torch.Tensor and not value.is_cuda:
+        return None
+    return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
 def write_result(path: Path, value: object) -> None:
-    buffer = io.BytesIO()
     try:
         # By reference first, so that a class from the script is the same class on the login node.
-        _TensorsOnCpu(buffer).dump(value)
-        data = buffer.getvalue()
+        _ByReference(buffer := io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError):
-        data = cloudpickle.dumps(value)
-    files.write_bytes(path, data)
+        _ByValue(buffer := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
+    files.write_bytes(path, buffer.getvalue())
 
 
 def read_result(path: Path) -> object:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ _LEAST = {
     "gpus_per_node": 0, "gpus_per_task": 0, "mem_gb": 0, "signal_delay_s": 0, "max_num_timeout": 0,
     "max_restarts": 0, "hang_timeout_s": 1, "runs_per_job": 1,
 }  # fmt: skip
+_BINDING = re.compile(r"(?i)(cpu|mem)[-_]bind|\b(numactl|taskset|hwloc-bind)\b")
 _MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 
 # sbatch options that shape the layout. Given in additional_parameters, they count as these keys.
@@ -90,6 +92,13 @@ def why_unknown(key: str) -> str | None:
         f"hydra.launcher.{key} is not a launcher key. {guess}"
         f"For an sbatch option, write +hydra.launcher.additional_parameters.{key}=VALUE."
     )
+
+
+def has_own_binding(settings: Settings, env: Mapping[str, str]) -> bool:
+    """Whether the user says on which CPUs tasks run. Inside a job, that looks like SLURM's default."""
+    inherited = [] if "SLURM_JOB_ID" in env else [name for name in env if name.startswith("SLURM_")]
+    words = [*(settings.srun_args or []), *(settings.setup or []), settings.python or "", *inherited]
+    return any(_BINDING.search(word) for word in [*words, *settings.additional_parameters])
 
 
 def _fold_in_shaping_options(keys: dict[str, Any]) -> dict[str, Any]:

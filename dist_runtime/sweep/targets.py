@@ -1,6 +1,7 @@
 """What differs between `dist_slurm` and `dist_local`: the layout that is used, and how a batch starts."""
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from dist_runtime.errors import Refusal
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
 from dist_runtime.scheduler import script
@@ -20,6 +22,8 @@ from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm, time_lim
 from dist_runtime.sweep import checks, layout, request
 from dist_runtime.sweep.settings import Settings
 from dist_runtime.system import processes
+
+_LEAST_COUNTING_S = 60  # it includes the import of torch
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,11 @@ class LocalTarget:
 
     def shape(self, settings: Settings) -> Shape:
         asked = layout.plan_layout(settings)
-        gpus = _count_gpus() if asked.device == "cuda" else 0
+        gpus = (
+            _count_gpus(max(_LEAST_COUNTING_S, settings.rendezvous_timeout_s))
+            if asked.device == "cuda"
+            else 0
+        )
         fitted = layout.fit_to_machine(asked, gpus, must_use_gpus=settings.device == "cuda")
         summary = layout.describe(fitted)
         if fitted != asked:
@@ -117,6 +125,7 @@ def _policy(settings: Settings) -> Policy:
         max_num_timeout=settings.max_num_timeout,
         max_restarts=settings.max_restarts,
         hang_timeout_s=settings.hang_timeout_s,
+        binds_cpus=not checks.has_own_binding(settings, os.environ),
     )
 
 
@@ -126,8 +135,16 @@ def _arguments(record: SweepRecord, batch: Batch) -> list[str]:
 
 
 @functools.cache
-def _count_gpus() -> int:
+def _count_gpus(timeout_s: int) -> int:
     """Asked of another process, so that the launcher holds no CUDA context while the ranks run."""
     question = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
-    answer = subprocess.run([sys.executable, "-c", question], stdout=subprocess.PIPE, text=True)
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-c", question], stdout=subprocess.PIPE, text=True, timeout=timeout_s
+        )
+    except subprocess.TimeoutExpired:
+        raise Refusal(
+            f"torch did not count this machine's GPUs within {timeout_s} s. Check the driver with "
+            "nvidia-smi. If the machine is merely slow, raise hydra.launcher.rendezvous_timeout_s."
+        ) from None
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0

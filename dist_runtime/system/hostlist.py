@@ -15,7 +15,7 @@ def expand_hosts(hostlist: str) -> list[str]:
     for entry in re.findall(_ENTRY, hostlist):
         names = [""]
         for position, part in enumerate(re.split(r"[\[\]]", entry)):
-            pieces = _expand_numbers(part) if position % 2 else [part]
+            pieces = expand_numbers(part) if position % 2 else [part]
             _check_size(len(hosts) + len(names) * len(pieces))
             names = [name + piece for name in names for piece in pieces]
         hosts += names
@@ -28,7 +28,8 @@ def expand_counts(counts: str) -> list[int]:
     return [int(count) for count, repeat in groups for _ in range(int(repeat or 1))]
 
 
-def _expand_numbers(ranges: str) -> list[str]:
+def expand_numbers(ranges: str) -> list[str]:
+    """The numbers in a list such as `01-03,07`."""
     numbers: list[str] = []
     for span in ranges.split(","):
         low, _, high = span.partition("-")

@@ -11,6 +11,9 @@ import psutil
 
 NOTICES = frozenset({signal.SIGTERM, signal.SIGUSR2, signal.SIGINT})
 
+# A killed process with much pinned memory can take half a minute to go, and a node's ranks go together.
+SLOWEST_DEATH_S = 120
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -64,17 +67,17 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def kill_descendants(timeout_s: float = 20) -> bool:
+def kill_descendants(timeout_s: float) -> bool:
     """SIGKILL everything below this process. False if some live on: one stuck in the kernel cannot die."""
-    deadline = time.monotonic() + timeout_s
-    while time.monotonic() < deadline:
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < timeout_s:
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         if not any(map(_is_alive, descendants)):
             return True
-        time.sleep(0.005)
+        time.sleep(0.005 + waited / 200)
     return False
 
 

@@ -74,7 +74,9 @@ def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
         support = importlib.import_module(f"support.{framework}_training")
         only_whole_checkpoints_are_resumed_and_none_is_ignored(support)
         a_second_training_needs_its_own_folder_and_counts_on(support)
-        stored_checkpoints_resume(support, framework)
+        # Transformers 4 does not read what Transformers 5 has written.
+        if not importlib.import_module(framework).__version__.startswith("4."):
+            stored_checkpoints_resume(support, framework)
         if framework == "lightning":
             lightnings_best_model_outlasts_a_new_logger_version(support)
 

@@ -7,6 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
+from dist_runtime.node.environment import ACCELERATE_ON_CPUS
 from support.ranks import values_of
 
 
@@ -85,7 +86,7 @@ def test_lightning(tmp_path):
 
 def test_transformers(tmp_path):
     def run():
-        os.environ.update(LOCAL_RANK=os.environ["RANK"], ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1")
+        os.environ.update(ACCELERATE_ON_CPUS, LOCAL_RANK=os.environ["RANK"], OMP_NUM_THREADS="1")
         from transformers import EarlyStoppingCallback
 
         from support.transformers_training import train

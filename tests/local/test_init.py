@@ -3,6 +3,7 @@
 import pytest
 
 from support.project import TORCHRUN
+from support.ranks import values_of
 from support.worlds import JOINS, assert_world
 
 
@@ -123,3 +124,15 @@ def test_the_decorator_above_hydra_main_is_caught():
 
     with pytest.raises(TypeError, match="Put it below"):
         dist_runtime.distributed(hydra.main(version_base="1.3")(lambda cfg: None))
+
+
+def test_the_backend_for_both_kinds_of_tensor_also_runs_on_cpus(tmp_path):
+    def run():
+        import torch.distributed as dist
+
+        import dist_runtime
+
+        dist_runtime.init(backend="cpu:gloo,cuda:nccl")
+        return dist.get_backend()
+
+    assert values_of(2, tmp_path, run) == ["gloo", "gloo"]

@@ -1,7 +1,9 @@
 """Restarts in place and hangs, under dist_local."""
 
 import signal
+import time
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -160,3 +162,58 @@ def test_the_record_holds_none_of_the_environment(project):
     files = [path for path in project.path.glob("sweep/.dist/**/*") if path.is_file()]
     assert files
     assert not any(secret.encode() in path.read_bytes() for path in files)
+
+
+@pytest.mark.parametrize(
+    ("leaver", "body", "words"),
+    [
+        (0, "if RANK == 1:\n    dist_runtime.init()", "the start of the process group"),
+        (
+            1,
+            "checkpoints = dist_runtime.Checkpointer({})\nif RANK == 0:\n    checkpoints.save()",
+            "a save or restore",
+        ),
+    ],
+    ids=["init", "a save"],
+)
+def test_a_wait_of_our_own_for_a_rank_that_has_returned_ends_the_run(project, leaver, body, words):
+    project.app(body)
+    assert (
+        f"had already returned, and left rank {1 - leaver} waiting in {words}" in project.sweep(TWO).fails()
+    )
+    assert [attempt.failure.rank for attempt in project.status().attempts] == [leaver]
+
+
+@pytest.fixture
+def freezer():
+    """A control group whose processes, once frozen, do not die of SIGKILL until they are thawed."""
+    group = Path("/sys/fs/cgroup/freezer", f"dist-test-{uuid.uuid4().hex}")
+    try:
+        group.mkdir()
+    except OSError:
+        pytest.skip("needs root and the cgroup v1 freezer")
+    yield group
+    (group / "freezer.state").write_text("THAWED")
+    wait_for(lambda: not (group / "tasks").read_text(), "the group to empty")
+    group.rmdir()
+
+
+def test_a_killed_rank_that_is_slow_to_go_is_waited_for(project, freezer):
+    project.app(
+        top=ATTEMPT,
+        body="""
+            if ATTEMPT == 0:
+                report(pid=os.getpid())
+                wait_for_file("frozen" if RANK == 0 else "never")
+                os.kill(os.getpid(), signal.SIGKILL)
+        """,
+    )
+    sweep = project.sweep(f"{TWO} {NO_TORCH}")
+    (freezer / "cgroup.procs").write_text(str(project.await_reports(2)[1]["pid"]))
+    (freezer / "freezer.state").write_text("FROZEN")
+    wait_for(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n", "the freeze")
+    project.write("frozen", "")
+    time.sleep(65)  # the slow death itself
+    (freezer / "freezer.state").write_text("THAWED")
+    sweep.succeeds()
+    assert endings(project) == ["crash", "completed"]

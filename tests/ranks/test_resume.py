@@ -7,19 +7,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from dist_runtime import Checkpointer, Interrupted, init
+from dist_runtime.rank.torch_versions import dtensor
 from support import training
 from support.ranks import run_ranks, values_of
-from support.training import BATCHES, STEPS, digest, make_net
+from support.training import BATCHES, STEPS, digest, fsdp, make_net
 
-
-def fsdp(net):
-    del net.never_used
-    return fully_shard(net)
+FSDP_ON_CPUS = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needs a GPU before torch 2.6")
 
 
 def attempt(stop_at=None, **options):
@@ -72,7 +69,11 @@ def test_loaders_resume_mid_epoch_and_on_an_epochs_last_batch(tmp_path, options)
 
 @pytest.mark.parametrize(
     ("ranks", "wrap"),
-    [(3, training.ddp), (2, fsdp), (2, lambda net: torch.compile(training.ddp(net), backend="eager"))],
+    [
+        (3, training.ddp),
+        pytest.param(2, fsdp, marks=FSDP_ON_CPUS),
+        (2, lambda net: torch.compile(training.ddp(net), backend="eager")),
+    ],
     ids=["DDP", "FSDP2", "compiled"],
 )
 def test_wrapped_models(tmp_path, ranks, wrap):
@@ -132,7 +133,7 @@ class Notes:
         self.text = state["text"]
 
 
-@pytest.mark.parametrize("wrap", [fsdp, training.ddp], ids=["FSDP2", "DDP"])
+@pytest.mark.parametrize("wrap", [pytest.param(fsdp, marks=FSDP_ON_CPUS), training.ddp], ids=["FSDP2", "DDP"])
 def test_saved_on_4_ranks_resumes_on_2(tmp_path, wrap):
     def run(steps):
         rt = init()
@@ -162,7 +163,10 @@ def test_saved_on_4_ranks_resumes_on_2(tmp_path, wrap):
     assert values_of(2, tmp_path, lambda: run(1))[0][0] == 3
 
 
-@pytest.mark.parametrize("wrap", [lambda net: torch.compile(training.ddp(net), backend="eager"), fsdp])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda net: torch.compile(training.ddp(net), backend="eager"), pytest.param(fsdp, marks=FSDP_ON_CPUS)],
+)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_plain_weights_come_out_for_inference(tmp_path, wrap):
     weights = values_of(2, tmp_path, lambda: training.train(wrap=wrap, every_steps=STEPS))[0]
@@ -253,3 +257,22 @@ def test_reading_another_runs_checkpoints_leaves_its_save_alone(tmp_path):
     draft.mkdir(parents=True)
     assert values_of(1, tmp_path, lambda: Checkpointer({}, directory="theirs").restore()) == [0]
     assert draft.exists()
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_sharded_tensors_and_their_optimizer_resume_on_fewer_ranks(tmp_path, background):
+    def run():
+        mesh = dtensor.DeviceMesh("cpu", list(range(init().world_size)))
+        weights = nn.Parameter(dtensor.distribute_tensor(torch.arange(7.0), mesh, [dtensor.Shard(0)]))
+        model = nn.ParameterList([weights])
+        optimizer = torch.optim.AdamW(model.parameters())
+        checkpoints = Checkpointer(
+            {"model": model, "optimizer": optimizer}, every_steps=1, background=background
+        )
+        if not checkpoints.restore():
+            weights.grad = weights.detach().clone()
+            optimizer.step()
+            checkpoints.step()
+        return digest(weights, optimizer.state[weights]["exp_avg"])
+
+    assert values_of(3, tmp_path, run)[:2] == values_of(2, tmp_path, run)

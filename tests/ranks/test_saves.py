@@ -16,7 +16,9 @@ from torch import nn
 
 from dist_runtime import Checkpointer, init
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank.checkpoint import saving, schedule, snapshot
+from dist_runtime.rank.checkpoint import saving, schedule, writers
+from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
+from dist_runtime.rank.failures import describe_failure
 from dist_runtime.system import memory
 from support.ranks import run_ranks, values_of
 
@@ -82,12 +84,12 @@ def test_a_kill_at_any_stage_leaves_a_whole_checkpoint(tmp_path, victim):
     def save_and_die(stage):
         counter = Counter(keep=1, background=False)
         counter.run(1)
-        stages, pids = itertools.count(), [None, None]
+        rank, stages, pids = init().rank, itertools.count(), [None, None]
         torch.distributed.all_gather_object(pids, os.getpid())
 
         def hook(event, _arguments):
             touches_files = event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
-            if touches_files and init().rank == victim and next(stages) == stage:
+            if touches_files and rank == victim and next(stages) == stage:
                 for pid in sorted(pids, key=lambda pid: pid == os.getpid()):
                     os.kill(pid, signal.SIGKILL)
 
@@ -115,6 +117,9 @@ DAMAGES = {
     "shard missing": lambda path: (path / "__0_0.distcp").unlink(),
     "rank file zeroed": lambda path: (path / "rank-1.pkl").write_bytes(
         bytes((path / "rank-1.pkl").stat().st_size)
+    ),
+    "rank's state garbled": lambda path: (path / "rank-1.pkl").write_bytes(
+        (path / "rank-1.pkl").read_bytes().replace(b"ccollections", b"\xffcollections")
     ),
     "manifest garbled": lambda path: (path / "manifest.json").write_text("{"),
 }
@@ -157,10 +162,11 @@ def test_a_full_disk_is_reported_on_every_rank_and_keeps_the_previous_one(tmp_pa
         counter.run(2)
 
     values_of(2, tmp_path, lambda: Counter(size=100_000, every_steps=1).run(1))
-    for ending in run_ranks(2, tmp_path, run):
+    for ending in (endings := run_ranks(2, tmp_path, run)):
         assert isinstance(ending.error, CheckpointError)
         assert "Saving step 2" in str(ending.error)
         assert "failed on rank 1: OSError: [Errno 27] File too large" in str(ending.error)
+    assert [describe_failure(ending.error, 0).kind for ending in endings] == ["echo", "exception"]
     assert saved(tmp_path) == named(1)
 
 
@@ -185,20 +191,20 @@ def test_training_goes_on_during_a_background_save_and_does_not_change_it(tmp_pa
 
 def test_replicated_state_is_copied_once_into_a_buffer_that_is_kept(tmp_path):
     def run():
-        held, hold = [], snapshot.KeptBuffer.hold
+        held, hold = [], HostBuffer.hold
 
         def spy(self, taken):
             copy = hold(self, taken)
-            held.append({key: tensor.data_ptr() for key, tensor in copy.tensors["model"].items()})
+            held.append({index.fqn: tensor.data_ptr() for index, tensor in copy.tensors.items()})
             return copy
 
-        snapshot.KeptBuffer.hold = spy
+        HostBuffer.hold = spy
         Counter(every_steps=1).run(2)
         return held
 
     (first, again), (other, _) = values_of(2, tmp_path, run)
     assert first == again
-    assert (len(first), sorted([*first, *other])) == (2, ["0", "1", "2", "3"])
+    assert (len(first), sorted([*first, *other])) == (2, ["model.0", "model.1", "model.2", "model.3"])
 
 
 def test_where_memory_is_short_it_saves_in_the_foreground(tmp_path):
@@ -230,3 +236,35 @@ def test_memory_counts_the_jobs_limit(tmp_path, line, folder, names):
         (tmp_path / folder / name).write_text(text)
     (tmp_path / "own").write_text(line)
     assert memory.available_bytes(tmp_path / "own", tmp_path) == 350
+
+
+class Unloadable:
+    """Its state saves, and raises as it is unpickled."""
+
+    def state_dict(self):
+        return {"count": _Raises()}
+
+    def load_state_dict(self, state):
+        raise AssertionError("unpickling should have failed")
+
+
+class _Raises:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_an_error_in_the_code_that_reads_is_not_taken_for_damage(tmp_path):
+    values_of(1, tmp_path, lambda: Checkpointer({"own": Unloadable()}).save())
+    error = run_ranks(1, tmp_path, lambda: Checkpointer({"own": Unloadable()}).restore())[0].error
+    assert "failed on rank 0: ValueError: invalid literal" in str(error)
+    assert saved(tmp_path) == named(0)
+
+
+def test_a_ranks_own_state_counts_against_the_memory_for_a_background_save(tmp_path):
+    def run():
+        memory.available_bytes = lambda: 100
+        writers.start = None
+        Counter(every_steps=1, per_rank=["model"]).run(1)
+
+    values_of(1, tmp_path, run)
+    assert saved(tmp_path) == named(1)

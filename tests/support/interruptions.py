@@ -69,3 +69,30 @@ def fault_once(statement, rank, step=6):
             if (rt.attempt, rt.rank, step) == (0, {rank}, {step}):
                 load_batch()
     """
+
+
+# Run 1 pauses at step 3 until the notice comes, and is killed at step 11. Run 0 is left alone.
+INTERRUPTED = """
+    from dist_runtime.rank import stopping
+
+    def on_step(step):
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        report(x=cfg.x, step=step, attempt=attempt)
+        if (cfg.x, attempt, step) == (1, 0, 3):
+            wait_until(lambda: stopping.listen()._needs_attention)
+        if (cfg.x, attempt, step, RANK) == (1, 1, 11, 1):
+            wait_until(lambda: list(HERE.glob("sweep/1/checkpoints/step-*8")))
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def preempt_run_1(lab, cluster, app, keys="nodes=2"):
+    """Runs an app of two ranks that calls `on_step`, twice. Returns the steps of the interrupted run."""
+    cluster.app(INTERRUPTED + app)
+    sweep = cluster.sweep(f"{keys} partition=grace runs_per_job=2", "x=0,1")
+    cluster.await_reports(2, x=1, step=3)
+    lab.preempt(cluster.status(1).attempts[0].hosts[0])
+    sweep.succeeds()
+    unbroken, interrupted = cluster.values()
+    assert interrupted == unbroken is not None
+    return [row["step"] for row in cluster.reports(x=1, rank=1)]

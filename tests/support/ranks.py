@@ -30,7 +30,9 @@ def run_ranks(count, folder, function):
     """How each rank ended."""
     port = reserve_port()
     pipes = [_FORKS.Pipe(duplex=False) for _ in range(count)]
-    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port.number)}
+    # The fork server keeps the environment that it was started with.
+    shared = {name: value for name, value in os.environ.items() if name.startswith("GPU_LAB_")}
+    shared |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port.number)}
     ranks = [
         _FORKS.Process(
             target=_rank, args=[cloudpickle.dumps(function), folder, shared | {"RANK": str(rank)}, end]

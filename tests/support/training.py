@@ -6,12 +6,12 @@ import random
 import numpy as np
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import dist_runtime
 from dist_runtime import Checkpointer
+from dist_runtime.rank.torch_versions import dtensor
 
 EPOCHS, BATCHES = 3, 4
 STEPS = EPOCHS * BATCHES
@@ -27,6 +27,22 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         return self.points[index] + self.noise * draw(), index
+
+
+class Average:
+    """A moving average that takes the saved tensor as it comes, on whichever device that is."""
+
+    def __init__(self, like):
+        self.value = torch.zeros_like(like)
+
+    def update(self, weights):
+        self.value = 0.9 * self.value + 0.1 * weights.detach()
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
 
 
 def draw():
@@ -50,8 +66,15 @@ def ddp(net):
     return DistributedDataParallel(net, find_unused_parameters=True)
 
 
+def fsdp(net):
+    from torch.distributed._composable.fsdp import fully_shard  # its name before torch 2.6
+
+    del net.never_used
+    return fully_shard(net)
+
+
 def digest(*tensors):
-    whole = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+    whole = (tensor.full_tensor() if isinstance(tensor, dtensor.DTensor) else tensor for tensor in tensors)
     return hashlib.sha256(b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in whole)).hexdigest()
 
 

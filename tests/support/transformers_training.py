@@ -24,6 +24,7 @@ def train(on_step=None, *, arguments=(), callbacks=(), is_new_attempt=True, **op
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     usual = {"output_dir": "trainer", "num_train_epochs": EPOCHS, "learning_rate": 0.01, "disable_tqdm": True}
     usual |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "eval_strategy": "epoch"}
+    usual |= {"report_to": []}  # before 5.0, the default is every tracker that is installed
     args = TrainingArguments(
         **{**usual, "save_strategy": "no", "dataloader_pin_memory": False, **dict(arguments)}
     )

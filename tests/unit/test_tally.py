@@ -2,7 +2,6 @@ import signal
 
 import pytest
 
-from dist_runtime.errors import RendezvousError, StartupError
 from dist_runtime.node.tally import Tally
 from dist_runtime.rank.failures import describe_failure
 from dist_runtime.rank.messages import Exited, Failed, Finished
@@ -52,28 +51,6 @@ def test_a_lost_node_explains_all_but_the_apps_own_exception(error, blamed):
     tally.hear(0, "a", Failed(describe_failure(error, 0)))
     tally.lose("b", "fell silent")
     assert tally.cause.host == blamed
-
-
-@pytest.mark.parametrize(
-    ("error", "kind"),
-    [
-        (ValueError("CUDA error: in a message of the app's own"), "exception"),
-        (RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"), "exception"),
-        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "cuda"),
-        (RuntimeError("CUDA error: device-side assert triggered"), "fault"),
-        (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), "kill"),
-        (
-            RuntimeError(
-                "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3000ms for recv operation"
-            ),
-            "hang",
-        ),
-        (RendezvousError("Ranks [1] did not call init()"), "rendezvous"),
-        (StartupError("torch sees 1"), "setup"),
-    ],
-)
-def test_kinds_of_exception(error, kind):
-    assert describe_failure(error, 0).kind == kind
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,12 @@ from dist_runtime.rank import pulse, stopping, stores
 from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, snapshot, writers
 from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
 from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
+from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
 from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.restoring import Restorer
+from dist_runtime.rank.checkpoint.serialisation import serialise
 from dist_runtime.rank.checkpoint.shelf import Shelf
+from dist_runtime.rank.devices import usable_devices
 from dist_runtime.rank.runtime import init
 from dist_runtime.system import memory
 
@@ -70,19 +73,18 @@ class Checkpointer:
         self._peers = Peers(*stores.of_this_run("checkpoints"))
         self._cadence = Cadence(every_steps, every_s, self._peers.rank == 0)
         self._epochs = Epochs(self._runtime.devices)
-        self._buffer = snapshot.KeptBuffer()
+        self._buffer = HostBuffer()
         self._steps = self._saves = 0
         self._token: str | None = None  # names this attempt's drafts, once the folder has been looked at
-        self._error: CheckpointError | None = None
+        self._error: Exception | None = None
 
     def restore(self) -> int:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
         self._finish_writing()
         if self._is_own_folder and self._peers.rank == 0:  # in another's, a save may be under way
             self._shelf.sweep_up()
-        restored = Restorer(
-            self._shelf, self._shared, self._own, self._peers, self._runtime.devices
-        ).restore()
+        devices = usable_devices(self._runtime.devices, self._runtime.local_world_size)
+        restored = Restorer(self._shelf, self._shared, self._own, self._peers, devices).restore()
         if restored is not None:
             self._steps = restored.step
             self._epochs.apply(restored.place, restored.random_state)
@@ -175,7 +177,7 @@ class Checkpointer:
             "place": self._epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
             "random": randomness.capture(self._runtime.devices),
         }
-        return replace(taken, loop=entries.serialise(loop))
+        return replace(taken, loop=serialise(loop))
 
     def _may_copy(self, taken: snapshot.Snapshot) -> bool:
         if self._background is not None:
@@ -189,7 +191,7 @@ class Checkpointer:
             self._write(taken, started, stall_s)
         except Exception as error:
             log.error("%s", error)  # now, for there may be no further save to raise it from
-            self._error = error if isinstance(error, CheckpointError) else CheckpointError(str(error))
+            self._error = error
 
     def _write(self, taken: snapshot.Snapshot, started: float, stall_s: float | None) -> None:
         try:
@@ -204,5 +206,7 @@ class Checkpointer:
     def _finish_writing(self) -> None:
         writers.wait_for_all()
         error, self._error = self._error, None
-        if error is not None:
+        if isinstance(error, CheckpointError):
             raise error
+        if error is not None:
+            raise CheckpointError(str(error)) from error

@@ -4,7 +4,6 @@ Modules and optimizers are shared: their tensors are replicated or DTensor-shard
 `torch.distributed.checkpoint`. All else is each rank's own.
 """
 
-import io
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,14 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import loaders
+from dist_runtime.rank.checkpoint.serialisation import serialise
+from dist_runtime.rank.torch_versions import dtensor
 
 Tensors = dict[str, torch.Tensor]
 Stored = Mapping[str, TensorStorageMetadata]
@@ -52,7 +51,7 @@ class SharedModule:
 
     def buffers(self) -> Tensors:
         """These differ by rank: BatchNorm's statistics, for one."""
-        ids = {id(buffer) for buffer in self.module.buffers() if not isinstance(buffer, DTensor)}
+        ids = {id(buffer) for buffer in self.module.buffers() if not isinstance(buffer, dtensor.DTensor)}
         return {key: value.detach() for key, value in self._state(keep_vars=True).items() if id(value) in ids}
 
     def targets(self, stored: Stored, rest: Any) -> Tensors:
@@ -104,7 +103,7 @@ class SharedOptimizer:
                     rest["state"][index][name] = value
                     continue
                 tensors[f"{index}.{name}"] = value
-                if isinstance(value, DTensor):
+                if isinstance(value, dtensor.DTensor):
                     placements[f"{index}.{name}"] = [getattr(how, "dim", None) for how in value.placements]
         return tensors, (rest, placements)
 
@@ -167,12 +166,6 @@ def sort_entries(
     return shared, own
 
 
-def serialise(value: object) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
-
-
 def _check(name: str, value: object) -> None:
     if not (isinstance(name, str) and name and "." not in name):
         raise TypeError(f"{name!r} cannot name a part of a checkpoint. Use a string with no dot in it.")
@@ -219,7 +212,7 @@ def _allocate(
     dtype = entry.properties.dtype
     if entry.size == parameter.shape and parameter.dim():
         return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    if sharded_dims and isinstance(parameter, DTensor):  # a factored state, such as Adafactor's
+    if sharded_dims and isinstance(parameter, dtensor.DTensor):  # a factored state, such as Adafactor's
         how = [dtensor.Replicate() if dim is None else dtensor.Shard(dim) for dim in sharded_dims]
         return dtensor.empty(*entry.size, dtype=dtype, device_mesh=parameter.device_mesh, placements=how)
-    return torch.empty(entry.size, dtype=dtype)
+    return torch.empty(entry.size, dtype=dtype, device="cpu")

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from msgspec import Struct, convert
 
-from dist_runtime.errors import CheckpointError
-from dist_runtime.rank import pulse, stores
+from dist_runtime.errors import CheckpointError, PeerCheckpointError
+from dist_runtime.rank import collectives, pulse, stores
 from dist_runtime.record import files
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Peers:
     ) -> T:
         """Run `each` on every rank, and `then` on rank 0 with what they returned, as JSON.
 
-        If any of that raises, every rank raises the same CheckpointError.
+        If any of that raises, every rank raises a CheckpointError with the same message.
         """
         self._turn += 1
         word, cause = self._attempt(each)
@@ -37,16 +37,18 @@ class Peers:
         if self._store.add(f"{self._turn}/count", 1) == self.world_size:
             self._store.set(f"{self._turn}/all", "")
         try:
-            if self.rank == 0:
-                cause = self._answer(then) or cause
-            verdict = files.decode(self._store.get(f"{self._turn}/answer"), _Word)
+            with collectives.joining("a save or restore", self.world_size):
+                if self.rank == 0:
+                    cause = self._answer(then) or cause
+                verdict = files.decode(self._store.get(f"{self._turn}/answer"), _Word)
         except dist.DistStoreError as error:
             raise CheckpointError(
                 f"{doing} timed out waiting for other ranks. "
                 "Every rank must make the same Checkpointer calls."
             ) from error
         if verdict.error is not None:
-            raise CheckpointError(f"{doing} failed on rank {verdict.rank}: {verdict.error}") from cause
+            kind = CheckpointError if verdict.rank == self.rank else PeerCheckpointError
+            raise kind(f"{doing} failed on rank {verdict.rank}: {verdict.error}") from cause
         return convert(verdict.value, answer)
 
     def _answer(self, then: Callable[[list[Any]], object]) -> Exception | None:

@@ -5,6 +5,7 @@ import errno
 import io
 import logging
 import pickle
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from dist_runtime.errors import CheckpointError
+from dist_runtime.rank import failure_kinds
+from dist_runtime.rank.checkpoint import serialisation
 from dist_runtime.rank.checkpoint import shelf as shelves
 from dist_runtime.rank.checkpoint.entries import Own, Shared, Stored, Tensors
 from dist_runtime.rank.checkpoint.peers import Peers
@@ -101,13 +104,11 @@ class Restorer:
             for name, entry in self._own.items()
             if is_same_world or (entry.may_follow and name in manifest.alike)
         ]
-        with _reading():
-            rests = {name: self._deserialise(shared[name]) for name in self._shared}
-            own = {name: self._deserialise(mine["own"][name]) for name in followers}
-            buffers, loop = self._deserialise(mine["buffers"]), self._deserialise(mine["loop"])
+        rests = {name: self._deserialise(shared[name]) for name in self._shared}
+        own = {name: self._deserialise(mine["own"][name]) for name in followers}
+        buffers, loop = self._deserialise(mine["buffers"]), self._deserialise(mine["loop"])
         tensors = {name: self._targets(name, metadata, rests[name]) for name in self._shared}
-        with _reading():
-            _read_tensors(reader, metadata, tensors)
+        _read_tensors(reader, metadata, tensors)
         for name, entry in self._shared.items():
             entry.apply(tensors[name] | buffers.get(name, {}), rests[name])
         for name in followers:
@@ -130,13 +131,14 @@ class Restorer:
             ) from None
 
     def _deserialise(self, data: bytes) -> Any:
-        def place(storage: Any, location: str) -> Any:
-            if not location.startswith("cuda") or self._devices[0].type != "cuda":
-                return storage
-            # The saved GPU may be another rank's now.
-            return storage.cuda(location if torch.device(location) in self._devices else self._devices[0])
-
-        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+        try:
+            return serialisation.load(io.BytesIO(data), self._devices)
+        except Exception:
+            # Unpickling runs the app's code and fills a GPU, so only the archive's checksums prove damage.
+            with _reading():
+                if broken := zipfile.ZipFile(io.BytesIO(data)).testzip():
+                    raise zipfile.BadZipFile(f"{broken} fails its checksum") from None
+            raise
 
     def _name_what_is_left(self, saved_by: int, followers: list[str], place: dict[str, Any]) -> None:
         left = [*(repr(name) for name in self._own if name not in followers), "the random state"]
@@ -150,12 +152,13 @@ class Restorer:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
+    """Turns an error into `Damaged`, unless it points to the machine, the GPU or the code that reads."""
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError, ImportError):
-        raise  # not the checkpoint's fault
+    except (MemoryError, torch.OutOfMemoryError, ImportError, AttributeError, TypeError, NotImplementedError):
+        raise
     except Exception as error:
-        if getattr(error, "errno", None) in _PASSING or "CUDA error" in str(error):
+        if getattr(error, "errno", None) in _PASSING or failure_kinds.is_from_a_gpu(error):
             raise
         raise Damaged(f"{type(error).__name__}: {error}") from error
 
@@ -166,4 +169,6 @@ def _read_tensors(reader: FileSystemReader, metadata: Metadata, tensors: dict[st
     planner = DefaultLoadPlanner()
     planner.set_up_planner({name: part for name, part in tensors.items() if part}, metadata)
     reader.set_up_storage_reader(metadata, is_coordinator=False)
-    reader.read_data(planner.create_local_plan(), planner).wait()
+    plan = planner.create_local_plan()
+    with _reading():
+        reader.read_data(plan, planner).wait()

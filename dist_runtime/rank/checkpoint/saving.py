@@ -1,18 +1,26 @@
 """Writing one checkpoint: every rank writes its files into a draft, and then rank 0 commits it."""
 
-import hashlib
+import contextlib
 import os
 import pickle
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
+import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
+from torch.distributed.checkpoint.planner import WriteItem
 
 from dist_runtime.errors import CheckpointError
+from dist_runtime.rank.checkpoint import serialisation
 from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.shelf import Shelf
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 SHARED_FILE = "shared.pkl"
+
+_MOST_COPIED_PER_FILE = 192 * 2**20  # with the allocator's slack, under the 256 MiB that a save may add
 
 
 def rank_file(rank: int) -> str:
@@ -37,14 +45,45 @@ def save(snapshot: Snapshot, shelf: Shelf, draft: Path, keep: int, peers: Peers)
 def _write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
     """What `dcp.save` does on each rank. We make its two exchanges through files, not collectives."""
     draft.mkdir(parents=True, exist_ok=True)
-    planner, writer = DefaultSavePlanner(), _writer(draft)
-    planner.set_up_planner(state_dict=dict(snapshot.tensors), is_coordinator=False)
-    plan = planner.create_local_plan()
-    numbered = writer.prepare_global_plan([plan] * (rank + 1))[rank]  # its files are named by its position
-    results = writer.write_data(numbered, planner).wait()
-    _dump(draft / f"plan-{rank}", (plan, results))
-    _dump(draft / rank_file(rank), {"own": snapshot.own, "buffers": snapshot.buffers, "loop": snapshot.loop})
-    return {name: hashlib.sha256(data).hexdigest() for name, data in snapshot.own.items()}
+    planner, writer = _FromSnapshot(snapshot), _writer(draft)
+    plan = writer.prepare_global_plan([snapshot.plan] * (rank + 1))[
+        rank
+    ]  # its files are named by its position
+    results = []
+    for number, items in enumerate(_items_by_file(snapshot)):
+        prefix = plan.storage_data.prefix + (f"{number}_" if number else "")
+        part = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
+        results += writer.write_data(part, planner).wait()
+    _dump(draft / f"plan-{rank}", (snapshot.plan, results))
+    with _synced(draft / rank_file(rank)) as file:
+        return serialisation.stream_rank_file(
+            file, snapshot.own, buffers=snapshot.buffers, loop=snapshot.loop
+        )
+
+
+class _FromSnapshot(DefaultSavePlanner):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._tensors = snapshot.tensors
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
+        return self._tensors[write_item.index]
+
+
+def _items_by_file(snapshot: Snapshot) -> list[list[WriteItem]]:
+    """torch's writer copies each tensor that is on a GPU or is a view, and keeps them until the file ends."""
+    files: list[list[WriteItem]] = [[]]
+    copied = 0
+    for item in snapshot.plan.items:
+        tensor = snapshot.tensors[item.index]
+        is_written_in_place = tensor.is_cpu and tensor.untyped_storage().nbytes() == tensor.nbytes
+        size = 0 if is_written_in_place else tensor.nbytes
+        if copied and size and copied + size > _MOST_COPIED_PER_FILE:
+            files.append([])
+            copied = 0
+        files[-1].append(item)
+        copied += size
+    return files
 
 
 def _commit(snapshot: Snapshot, shelf: Shelf, draft: Path, keep: int, digests: list[dict[str, str]]) -> None:
@@ -76,7 +115,13 @@ def _writer(draft: Path) -> FileSystemWriter:
 
 
 def _dump(path: Path, value: object) -> None:
-    with path.open("wb") as file:
+    with _synced(path) as file:
         pickle.dump(value, file)
+
+
+@contextlib.contextmanager
+def _synced(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
         file.flush()
         os.fsync(file.fileno())

@@ -1,0 +1,89 @@
+"""State as the bytes of `torch.save`, and back onto this rank's devices."""
+
+import hashlib
+import io
+import os
+import pickle
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import torch
+
+
+class Serialised(bytes):
+    """What `torch.save` has made of some state."""
+
+
+def serialise(state: object) -> Serialised:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return Serialised(buffer.getbuffer())
+
+
+def load(file: BinaryIO, devices: Sequence[torch.device]) -> Any:
+    """`torch.load`, with what was on a GPU put on the matching one of `devices`.
+
+    The GPU that it was saved from may now be another rank's, or absent.
+    """
+
+    def place(storage: torch.UntypedStorage, location: str) -> object:
+        if not location.startswith("cuda"):
+            return storage
+        # A rank's GPUs are consecutive, and the first one's number is a multiple of their count.
+        device = devices[(torch.device(location).index or 0) % len(devices)]
+        return torch.serialization.default_restore_location(storage, str(device))
+
+    return torch.load(file, map_location=place, weights_only=False)  # type: ignore[arg-type]
+
+
+def stream_rank_file(file: BinaryIO, own: Mapping[str, object], **others: object) -> dict[str, str]:
+    """Write the pickle of `{"own": own, **others}` with each state serialised. Returns the digests of `own`.
+
+    `pickle.dump` would need all of those bytes in memory at once. This holds one tensor at a time.
+    """
+    digests = {}
+    file.write(pickle.PROTO + bytes([4]) + pickle.EMPTY_DICT)
+    with _item(file, "own"):
+        file.write(pickle.EMPTY_DICT)
+        for name, state in own.items():
+            with _item(file, name):
+                digests[name] = _stream_bytes(file, state)
+    for name, state in others.items():
+        with _item(file, name):
+            _stream_bytes(file, state)
+    file.write(pickle.STOP)
+    return digests
+
+
+@contextmanager
+def _item(file: BinaryIO, key: str) -> Iterator[None]:
+    """What is written inside becomes the value of `key` in the open dict."""
+    encoded = key.encode(errors="surrogatepass")
+    file.write(pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded)
+    yield
+    file.write(pickle.SETITEM)
+
+
+def _stream_bytes(file: BinaryIO, state: object) -> str:
+    file.write(pickle.BINBYTES8 + bytes(8))  # the length, which is known only afterwards
+    start, hashing = file.tell(), _HashingWriter(file)
+    if isinstance(state, Serialised):
+        hashing.write(state)
+    else:
+        torch.save(state, hashing)  # type: ignore[arg-type]
+    length = file.tell() - start
+    file.seek(start - 8)
+    file.write(struct.pack("<Q", length))
+    file.seek(0, os.SEEK_END)
+    return hashing.hash.hexdigest()
+
+
+class _HashingWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.hash, self.flush = file, hashlib.sha256(), file.flush
+
+    def write(self, data: bytes) -> int:
+        self.hash.update(data)
+        return self._file.write(data)
