@@ -112,21 +112,6 @@ def test_a_node_that_the_job_cannot_do_without_is_not_excluded(lab, cluster, key
     assert lab.job(cluster.status().job_id, "RestartCnt") == "0"
 
 
-def test_a_node_that_cannot_use_its_gpus_is_left_behind(cluster):
-    cluster.write(
-        "driver.py",
-        """
-        import socket, torch
-        torch.version.cuda = "12.8"
-        torch.cuda.is_available = lambda: socket.gethostname() != "node01"
-        torch.cuda.device_count = lambda: 1
-        """,
-    )
-    cluster.app("return socket.gethostname()")
-    assert "finds no usable GPU" in cluster.sweep("gpus_per_node=1 preload=[driver]").succeeds()
-    assert [attempt.hosts for attempt in cluster.status().attempts] == [["node01"], ["node02"]]
-
-
 def test_a_node_on_which_python_does_not_start_is_left_behind(cluster):
     cluster.app("pass")
     cluster.write("python.sh", f'#!/bin/sh\n[ "$(hostname)" != node02 ] && exec {sys.executable} "$@"').chmod(

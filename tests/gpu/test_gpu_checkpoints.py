@@ -1,0 +1,138 @@
+"""Saving from GPUs and restoring to them, in worlds with no supervisor."""
+
+import os
+import re
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+from dist_runtime import Checkpointer, init
+from dist_runtime.rank.checkpoint import writers
+from dist_runtime.rank.failures import describe_failure
+from support.ranks import run_ranks, values_of
+from support.training import Average
+
+pytestmark = pytest.mark.usefixtures("stand_in")
+
+MIB = 2**20
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_what_was_on_a_gpu_comes_back_on_the_ranks_own(tmp_path, background):
+    def run(swapped):
+        if swapped:
+            os.environ["LOCAL_RANK"] = str(1 - int(os.environ["RANK"]))
+        rt = init()
+        norm, stage = nn.BatchNorm2d(2, device=rt.device), nn.Conv2d(2, 2, 2, device=rt.device)
+        conv = nn.Conv2d(2, 2, 2, device=rt.device).to(memory_format=torch.channels_last)
+        optimizer = torch.optim.SGD(norm.parameters(), lr=torch.tensor(0.1, device=rt.device))
+        average = Average(stage.weight)
+        state = {"norm": norm, "conv": conv, "stage": stage, "optimizer": optimizer, "average": average}
+        checkpoints = Checkpointer(state, per_rank=["stage"], every_steps=1, background=background)
+        if not checkpoints.restore():
+            norm.running_mean += rt.rank + 1
+            conv.weight.data.copy_(torch.arange(16).view(2, 2, 2, 2))
+            average.update(stage.weight)
+            checkpoints.step()
+        tensors = [
+            norm.running_mean,
+            conv.weight,
+            stage.weight,
+            average.value,
+            optimizer.param_groups[0]["lr"],
+        ]
+        assert {tensor.device for tensor in tensors} == {rt.device}
+        return [tensor.tolist() for tensor in tensors]
+
+    saved = values_of(2, tmp_path, lambda: run(swapped=False))
+    assert saved[0] != saved[1]
+    assert values_of(2, tmp_path, lambda: run(swapped=True)) == saved
+
+
+def test_a_process_that_has_the_node_to_itself_gets_its_tensors_back_where_they_were(tmp_path):
+    def run():
+        average = Average(torch.ones(1, device="cuda:1"))
+        checkpoints = Checkpointer({"average": average}, every_steps=1)
+        restored = checkpoints.restore()
+        checkpoints.step()
+        return restored, str(average.value.device)
+
+    assert [values_of(1, tmp_path, run) for _ in range(2)] == [[(0, "cuda:1")], [(1, "cuda:1")]]
+
+
+@pytest.mark.parametrize("entry", ["model", "average"])
+def test_a_gpu_that_fails_in_a_restore_is_blamed_and_the_checkpoint_is_not(tmp_path, entry):
+    def run(fails):
+        import gpu_lab
+
+        rt = init(backend="gloo")  # NCCL's watchdog might see the error first
+        model = nn.Linear(2, 2, device=rt.device)
+        checkpoints = Checkpointer(
+            {entry: model if entry == "model" else Average(model.weight)}, every_steps=1
+        )
+        if fails and rt.rank == 1:
+            gpu_lab.fail(gpu_lab.ECC)
+        try:
+            checkpoints.restore()
+        except Exception as error:
+            failure = describe_failure(error, rt.rank)
+            (tmp_path / f"rank-{rt.rank}").write_text(f"{failure.kind}: {failure.what}")
+            os._exit(0)
+        checkpoints.step()
+
+    values_of(2, tmp_path, lambda: run(fails=False))
+    run_ranks(2, tmp_path, lambda: run(fails=True))
+    for rank, kind in enumerate(["echo", "gpus"]):
+        assert re.match(
+            f"{kind}: .* failed on rank 1: .*uncorrectable ECC", (tmp_path / f"rank-{rank}").read_text()
+        )
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000000001"]
+
+
+def test_a_background_save_copies_to_pinned_memory_and_waits_once(tmp_path):
+    def run():
+        rt, log = init(), Path(os.environ["GPU_LAB_LOG"])
+        layers = [layer for _ in range(20) for layer in (nn.Linear(300, 300), nn.BatchNorm1d(300))]
+        checkpoints = Checkpointer(
+            {"model": nn.Sequential(*layers).to(rt.device)}, every_steps=1, background=True
+        )
+        checkpoints.restore()
+        os.environ["GPU_LAB_LOG_COPIES"] = "1"
+        events = []
+        for _ in range(2):
+            start = log.stat().st_size
+            checkpoints.step()
+            writers.wait_for_all()
+            events.append(re.findall(f"rank={rt.rank} (.*)", log.read_text()[start:]))
+        return events, sum(tensor.nbytes for tensor in checkpoints._buffer._kept.values())
+
+    for (first, second), needed in values_of(2, tmp_path, run):
+        pinned = sum(int(event.partition("=")[2]) for event in first if event.startswith("pinned"))
+        assert needed <= pinned < 1.2 * needed
+        assert not any(event.startswith("pageable") for event in first)
+        assert second == ["synchronize"] * 2  # for the step, and then for all the copies
+
+
+@pytest.mark.parametrize("per_rank", [(), ["model"]], ids=["shared", "per rank"])
+def test_a_foreground_save_adds_little_host_memory(tmp_path, per_rank):
+    def run():
+        device, process = init().device, psutil.Process()
+        model = nn.ParameterList([torch.zeros(16 * MIB, device=device) for _ in range(10)]).requires_grad_(
+            False
+        )
+        checkpoints = Checkpointer({"model": model}, per_rank=per_rank, background=False)
+        if checkpoints.restore():
+            return [weights[-1].item() for weights in model]
+        for number, weights in enumerate(model):
+            weights += number
+        checkpoints.step()
+        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+        before = process.memory_info().rss
+        checkpoints.save()
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 - before
+
+    assert values_of(1, tmp_path, run)[0] <= 256 * MIB
+    assert values_of(1, tmp_path, run) == [list(range(10))]
