@@ -13,9 +13,11 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
+import psutil
 from msgspec import Struct
 
 from dist_runtime.errors import StartupError
+from dist_runtime.rank import failure_kinds
 from dist_runtime.rank.devices import devices_in, why_no_gpu
 from dist_runtime.record import files
 from dist_runtime.record.plan import Layout
@@ -49,17 +51,28 @@ def check(layout: Layout, local_ranks: list[int], patience_s: float) -> Finding:
                 ended = processes.describe_exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
                 return _unusable(layout, f"a process that asked torch about them {ended}. {_CURE}")
             answer: str | Finding = files.decode(data, str | Finding)  # type: ignore[arg-type]
-            if isinstance(answer, Finding):
-                if answer.problem is None:
-                    os.waitpid(pid, 0)  # a GPU in exclusive mode takes one process at a time
+            if isinstance(answer, str):
+                doing = answer
+            elif answer.problem is not None or _ends_within(pid, patience_s):
                 return answer
-            doing = answer
+            else:
+                doing = "closing them"
+                break
     os.kill(pid, signal.SIGKILL)
     return _unusable(
         layout,
         f"{doing} did not end within {patience_s:.0f} s. "
         "If the node is merely slow, raise hydra.launcher.rendezvous_timeout_s.",
     )
+
+
+def _ends_within(pid: int, timeout_s: float) -> bool:
+    """A GPU in exclusive mode takes one process at a time, so the ranks must wait for that."""
+    try:
+        psutil.Process(pid).wait(timeout_s)
+    except psutil.TimeoutExpired:
+        return False
+    return True
 
 
 def _be_child(layout: Layout, local_ranks: list[int], parent: socket.socket) -> NoReturn:
@@ -97,7 +110,9 @@ def _ask_torch(layout: Layout, local_ranks: list[int], announce: Callable[[str],
             torch.ones(1, device=device).item()
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
-            return _unusable(layout, f"GPU {device} answers: {first_line}")
+            # Any other error comes from the environment, such as a wrong PYTORCH_CUDA_ALLOC_CONF.
+            kind: Kind = "gpus" if failure_kinds.is_from_a_gpu(error) else "setup"
+            return _unusable(layout, f"opening GPU {device} failed: {first_line}", kind)
     addresses = [filter(None, map(torch_versions.pci_address, devices)) for devices in own]
     return Finding(near_cpus=[sorted(set().union(*map(numa.cpus_near, each))) for each in addresses])
 

@@ -128,6 +128,8 @@ class Tally:
         for wait in waits.find(self.quiet, gone, self.world_size) if gone else []:
             if waiting := set(wait.waiting) - self.finished:
                 rank = wait.absent[0]
+                if failure := self.quiet[rank].unwinding:
+                    return replace(failure, host=self._hosts[rank])
                 left = "had already returned" if rank in self.finished else "is in destroy_process_group()"
                 what = (
                     f"{left}, and left {name_ranks(waiting)} waiting in {wait.operation}. "
@@ -175,11 +177,13 @@ class Tally:
         elif report.native_error:
             what += f": {report.native_error.splitlines()[0]}"
         details = "\n".join(filter(None, [report.native_error, report.last_words]))
-        self.fail(Failure(host, what, _kind(report), rank, step, details))
+        self.fail(Failure(host, what, _kind(report, has_trained=step is not None), rank, step, details))
 
 
-def _kind(report: Exited) -> Kind:
+def _kind(report: Exited, has_trained: bool) -> Kind:
     if report.status >= 0:
+        return "exception"
+    if has_trained and failure_kinds.OUT_OF_MEMORY.search(report.native_error):
         return "exception"
     if report.native_error:
         return failure_kinds.of_message(report.native_error) or "fault"

@@ -40,7 +40,8 @@ def pending_operation(collectives: Collectives) -> str:
 
 
 def _in_group(members: dict[int, GroupProgress], suspects: Collection[int], world_size: int) -> Wait | None:
-    is_everyones = next(iter(members.values())).size == world_size
+    # A rank may have forgotten one of NCCL's groups, so there its silence says nothing.
+    is_everyones = any(group.is_ours and group.size == world_size for group in members.values())
     joined = {
         rank: members[rank].joined if rank in members else 0
         for rank in sorted(suspects)

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from dist_runtime.rank import pulse
 from dist_runtime.rank.messages import Collectives, GroupProgress, Quiet
+from dist_runtime.record.status import Failure
 from dist_runtime.system import processes
 
 _LOOK_EVERY_S = 2
@@ -36,14 +37,14 @@ def joining(operation: str, size: int) -> Iterator[None]:
     """Around an exchange of our own that needs all `size` ranks, so that it counts as a collective too."""
     key = _key(operation, size)
     before = _through_the_store.get(key, GroupProgress(size, 0))
-    _through_the_store[key] = GroupProgress(size, before.joined + 1, operation)
+    _through_the_store[key] = GroupProgress(size, before.joined + 1, operation, is_ours=True)
     try:
         yield
     finally:
         _through_the_store[key] = replace(_through_the_store[key], pending="")
 
 
-def report_when_quiet(send: Callable[[Quiet], None]) -> None:
+def report_when_quiet(send: Callable[[Quiet], None], describe: Callable[[Exception], Failure]) -> None:
     def watch() -> None:
         position: object = None
         reported = None
@@ -51,6 +52,8 @@ def report_when_quiet(send: Callable[[Quiet], None]) -> None:
             time.sleep(_LOOK_EVERY_S)
             before, position = position, _position()
             found = look() if position == before else None
+            if found is not None and found.is_leaving and (error := _main_threads_exception()):
+                found = replace(found, unwinding=describe(error))
             if found != reported:
                 send(Quiet(reported := found))
 
@@ -75,8 +78,9 @@ def _position() -> object:
 
 def _look() -> Collectives:
     nccl = _live_nccl_groups()
-    # A group that has been destroyed is known only from the recorder's older entries.
-    recorded, awaited = _recorded(only_pending=bool(nccl))
+    # The whole recording takes milliseconds to read. A destroyed group is known only from there.
+    is_needed = not nccl or _read_recorder(only_pending=True).get("entries")
+    recorded, awaited = _summarise(_read_recorder(only_pending=False) if is_needed else {})
     for key, group in recorded.items():
         nccl[key] = replace(group, joined=nccl.get(key, group).joined)
     groups = _through_the_store | nccl
@@ -101,24 +105,37 @@ def _live_nccl_groups() -> dict[str, GroupProgress]:
     return found
 
 
-def _recorded(only_pending: bool) -> tuple[dict[str, GroupProgress], list[tuple[int, str]]]:
-    """From the flight recorder: the groups, and the peers of the sends and recvs that are pending."""
+def _read_recorder(only_pending: bool) -> dict[str, Any]:
     dump = getattr(sys.modules.get("torch._C._distributed_c10d"), "_dump_nccl_trace", None)
-    trace: dict[str, Any] = pickle.loads(dump(True, False, only_pending)) if dump else {}
-    members = {name: json.loads(group["ranks"]) for name, group in trace.get("pg_config", {}).items()}
-    groups: dict[str, GroupProgress] = {}
-    awaited = []
-    for entry in trace.get("entries", []):
-        name, operation = entry["process_group"][0], entry["profiling_name"].removeprefix("nccl:")
-        size = len(members[name])
-        pending = groups[_key(name, size)].pending if _key(name, size) in groups else ""
-        if entry["state"] != "completed" and not entry["retired"]:
-            if message := _SEND_OR_RECV.fullmatch(operation):
-                awaited.append((members[name][int(message[2])], message[1]))
-            elif not entry["is_p2p"]:
-                pending = pending or operation
-        groups[_key(name, size)] = GroupProgress(size, entry["collective_seq_id"], pending)
+    return dict(pickle.loads(dump(True, False, only_pending))) if dump else {}
+
+
+def _summarise(recording: dict[str, Any]) -> tuple[dict[str, GroupProgress], list[tuple[int, str]]]:
+    """The groups, and the peer of each send and recv that is pending."""
+    members = {name: json.loads(group["ranks"]) for name, group in recording.get("pg_config", {}).items()}
+    joined: dict[str, int] = {}
+    pending: dict[str, list[str]] = {}
+    for entry in recording.get("entries", []):
+        name = entry["process_group"][0]
+        joined[name] = entry["collective_seq_id"]
+        if entry["state"] == "completed" or entry["retired"]:
+            # The parts of a batch are never marked, but the batch's own entry follows them.
+            pending[name] = []
+        else:
+            pending.setdefault(name, []).append(entry["profiling_name"].removeprefix("nccl:"))
+    groups, awaited = {}, []
+    for name, operations in pending.items():
+        messages = filter(None, map(_SEND_OR_RECV.fullmatch, operations))
+        awaited += [(members[name][int(message[2])], message[1]) for message in messages]
+        first = next((each for each in operations if not each.startswith(("send", "recv", "coalesced"))), "")
+        groups[_key(name, len(members[name]))] = GroupProgress(len(members[name]), joined[name], first)
     return groups, list(dict.fromkeys(awaited))
+
+
+def _main_threads_exception() -> Exception | None:
+    found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    return error if isinstance(error, Exception) else None
 
 
 def _main_threads_call() -> str:

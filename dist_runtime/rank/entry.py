@@ -39,6 +39,8 @@ def run(link_fd: int) -> NoReturn:
     outcome = Outcome(link)
     try:
         _prepare_process(link)
+        if link.assignment.layout.world_size > 1:
+            collectives.report_when_quiet(link.send, outcome.describe)
         app.reach_task(link.assignment, lambda task: job.run_task(task, link.assignment, outcome))
     except BaseException as error:
         outcome.raised(error)
@@ -60,8 +62,6 @@ def _prepare_process(link: Link) -> None:
     layout = link.assignment.layout
     lightning_layout.adapt_on_import(layout)
     accelerate_layout.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
-    if layout.world_size > 1:
-        collectives.report_when_quiet(link.send)
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signals.on_sigterm(lambda: link.send(Terminated()))

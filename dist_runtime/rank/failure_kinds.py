@@ -46,6 +46,7 @@ _GPU_ERRORS: list[tuple[Kind, list[str]]] = [
     ("exception", [r"(CUDA|HIP)(\]:| error:).*(invalid (configuration )?argument|initialization error)"]),
     ("exception", ["hipErrorInvalid(Device|Value|Configuration)", "no kernel image is available"]),
     ("exception", ["too many resources requested", "stream is capturing", "error during capture"]),
+    ("exception", ["(?s)in pin memory thread.*out of memory"]),
     # Not torch's allocator: there was no room for a context or a communicator.
     (
         "gpus",
@@ -60,7 +61,7 @@ _GPU_ERRORS: list[tuple[Kind, list[str]]] = [
     ),
     ("cuda", [r"(CU|HIP)[A-Z]+_STATUS_", "miopenStatus", "rocblas_status_"]),
 ]
-_OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|CUDA calloc")
+OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|CUDA calloc")
 
 
 def of_exception(error: BaseException) -> Kind:
@@ -74,11 +75,9 @@ def of_message(text: str) -> Kind | None:
 
 
 def is_from_a_gpu(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and _first_match(_GPU_ERRORS, str(error)) is not None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return any(_OUT_OF_MEMORY.search(str(each)) for each in causes(error) if isinstance(each, RuntimeError))
+    return any(
+        isinstance(each, RuntimeError) and _first_match(_GPU_ERRORS, str(each)) for each in causes(error)
+    )
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -29,7 +29,7 @@ def describe_failure(error: BaseException, rank: int, *, has_gpus: bool = True) 
     kind = failure_kinds.of_exception(error)
     if not has_gpus and _is_from_starting_cuda(error):
         kind, what = "setup", f"{what.rstrip('.')}. {_ASK_FOR_GPUS}"
-    elif kind == "gpus" and failure_kinds.is_out_of_memory(error) and _has_used_the_memory_itself():
+    elif kind == "gpus" and _has_used_the_memory_itself(error):
         kind = "exception"
     elif any(words in remote.message for words in _NO_CPU_BACKEND):
         what = f"{what.rstrip('.')}. {_ADD_CPU_BACKEND}"
@@ -51,18 +51,27 @@ def _is_from_starting_cuda(error: BaseException) -> bool:
     )
 
 
-def _has_used_the_memory_itself() -> bool:
-    """Whether this rank has trained already, or holds half of a GPU. Else another process has it."""
-    if pulse.own.beats:
-        return True
+def _has_used_the_memory_itself(error: BaseException) -> bool:
+    """Whether it is out of memory for its own sake, and not because another process has the GPU's."""
+    text = "".join(str(each) for each in failure_kinds.causes(error) if isinstance(each, RuntimeError))
+    if not failure_kinds.OUT_OF_MEMORY.search(text):
+        return False
+    # With any memory it has its context. A communicator is often made later, after the model.
+    return pulse.own.beats > 0 or _share_of_memory() > (0.5 if "NCCL" in text else 0)
+
+
+def _share_of_memory() -> float:
+    """The most that torch's allocator holds of any GPU."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is not None and cuda.is_initialized():
         with contextlib.suppress(RuntimeError):  # the failure must be reported whatever state CUDA is in
-            return any(
-                2 * cuda.memory_reserved(device) > cuda.get_device_properties(device).total_memory
-                for device in range(cuda.device_count())
+            totals = [
+                cuda.get_device_properties(device).total_memory for device in range(cuda.device_count())
+            ]
+            return max(
+                (cuda.memory_reserved(device) / total for device, total in enumerate(totals)), default=0
             )
-    return False
+    return 0
 
 
 def _from_the_app(error: BaseException) -> TracebackType | None:

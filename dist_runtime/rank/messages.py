@@ -79,6 +79,7 @@ class GroupProgress(Struct, frozen=True):
     size: int
     joined: int  # how many collectives it has begun
     pending: str = ""  # the first of them that has not completed, such as "all_reduce"
+    is_ours: bool = False  # counted by us, so a rank that does not list it has never joined it
 
 
 class Collectives(Struct, frozen=True):
@@ -89,6 +90,7 @@ class Collectives(Struct, frozen=True):
         tuple[int, str]
     ] = []  # the peer of each send or recv that has not completed, and which it is
     is_leaving: bool = False  # it is in destroy_process_group(), which can wait for the other ranks
+    unwinding: Failure | None = None  # the exception whose `finally` or `except` has made that call
 
 
 class Quiet(Struct, frozen=True, tag=True):

@@ -8,6 +8,7 @@ from dist_runtime.rank import collectives
 from dist_runtime.rank.failures import describe_failure
 from dist_runtime.rank.link import Link
 from dist_runtime.rank.messages import Failed, Finished, Quiet, Stopped
+from dist_runtime.record.status import Failure
 
 
 class Outcome:
@@ -38,11 +39,14 @@ class Outcome:
         if isinstance(error, Interrupted):
             self._tell(Stopped())
             return
-        assignment = self._link.assignment
-        failure = describe_failure(error, assignment.rank, has_gpus=assignment.layout.device == "cuda")
+        failure = self.describe(error)
         self._tell(Failed(failure))
-        if assignment.has_own_log:  # the job's log is for the cause alone
+        if self._link.assignment.has_own_log:  # the job's log is for the cause alone
             print(failure.report, file=sys.stderr, flush=True)
+
+    def describe(self, error: BaseException) -> Failure:
+        assignment = self._link.assignment
+        return describe_failure(error, assignment.rank, has_gpus=assignment.layout.device == "cuda")
 
     def _tell(self, report: Finished | Failed | Stopped) -> None:
         self._told = report

@@ -109,10 +109,8 @@ def _look_up(path: Path, timeout: timedelta) -> tuple[str, int]:
 def _call_the_roll(store: dist.Store, place: Placement, output_dir: Path, timeout: timedelta) -> _Welcome:
     address = network.resolve_first(os.environ["MASTER_ADDR"])
     stores.append(store, "arrivals", _Arrival(place.rank, place.node_rank, address))
-    if store.add("arrived", 1) == place.world_size:
-        store.set("all_here", "")
     try:
-        store.wait(["all_here"], timeout)
+        stores.barrier(store, "arrived", place.world_size)
     except dist.DistStoreError:
         raise RendezvousError(
             _who_is_missing(stores.read_all(store, "arrivals", _Arrival), place, timeout)

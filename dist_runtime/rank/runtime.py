@@ -177,6 +177,8 @@ def _join(
         nccl_start.start_within(timeout.total_seconds(), devices[0], bound)
     else:
         make_group()
+        # A rank that left gloo at once would cut off those that are still connecting to it.
+        stores.barrier(store, "connected", place.world_size)
     return output_dir
 
 

@@ -83,6 +83,13 @@ def read_all(store: dist.Store, key: str, kind: type[T]) -> list[T]:
     return [files.decode(line, kind) for line in store.get(key).splitlines()] if store.check([key]) else []
 
 
+def barrier(store: dist.Store, key: str, world_size: int) -> None:
+    """Raises DistStoreError unless all ranks come within the store's timeout."""
+    if store.add(f"{key}/count", 1) == world_size:
+        store.set(f"{key}/all", "")
+    store.wait([f"{key}/all"])
+
+
 def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
     """Fresh keys for one purpose, with our rank and the world's size. All ranks ask in the same order."""
     if dist.is_initialized():

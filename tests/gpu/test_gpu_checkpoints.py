@@ -136,3 +136,16 @@ def test_a_foreground_save_adds_little_host_memory(tmp_path, per_rank):
 
     assert values_of(1, tmp_path, run)[0] <= 256 * MIB
     assert values_of(1, tmp_path, run) == [list(range(10))]
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_state_that_is_alike_on_all_gpus_follows_to_another_number_of_ranks(tmp_path, background):
+    def run():
+        average = Average(torch.ones(1, device=init().device))
+        checkpoints = Checkpointer({"average": average}, every_steps=1, background=background)
+        if not checkpoints.restore():
+            average.value += 7
+            checkpoints.step()
+        return average.value.item()
+
+    assert values_of(2, tmp_path, run) + values_of(3, tmp_path, run) == [7] * 5

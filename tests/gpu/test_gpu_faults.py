@@ -76,8 +76,16 @@ def test_the_watchdogs_words_are_also_found_where_stderr_is_no_file(project):
             'init(backend="cpu:gloo,cuda:nccl")',
         ),
         ("", "torch.ones(1).cuda()", {"CUDA_VISIBLE_DEVICES": ""}, "Set hydra.launcher.gpus_per_node"),
+        (TWO, "pass", {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:10"}, "max_split_size_mb"),
     ],
-    ids=["out of memory", "no such GPU", "two ranks on one GPU", "a CPU tensor", "no GPU asked for"],
+    ids=[
+        "out of memory",
+        "no such GPU",
+        "two ranks on one GPU",
+        "a CPU tensor",
+        "no GPU asked for",
+        "a wrong setting",
+    ],
 )
 def test_a_bad_program_fails_the_run_at_once(project, keys, statement, env, words):
     project.app(statement, top=TOP)
@@ -88,7 +96,7 @@ def test_a_bad_program_fails_the_run_at_once(project, keys, statement, env, word
 def test_the_check_opens_each_gpu_and_names_the_one_that_fails(project):
     project.app("report()")
     output = project.sweep(f"{TWO} max_restarts=0", GPU_LAB_ERROR="2", GPU_LAB_FAULT_GPU="1").fails()
-    assert "has 2 GPUs to use, but GPU 1 answers: CUDA error: out of memory" in output
+    assert "has 2 GPUs to use, but opening GPU 1 failed: CUDA error: out of memory" in output
     assert (project.status().attempts[0].failure.kind, project.reports()) == ("gpus", [])
 
 
@@ -194,3 +202,48 @@ def test_a_rank_0_that_evaluates_alone_is_left_alone_and_so_are_those_who_wait_f
     )
     project.sweep("gpus_per_node=3").succeeds()
     assert (endings(project), project.values()) == (["completed"], [3])
+
+
+def test_ranks_that_go_on_in_a_group_of_their_own_are_left_alone(project):
+    project.app(
+        top=TOP,
+        decorator="@dist_runtime.distributed",
+        body="""
+            evaluators, pair = dist.new_group([0, 1]), dist.new_group([1, 2])
+            if RANK != 1:
+                message = dist.P2POp(dist.isend if RANK == 0 else dist.irecv, torch.ones(1, device="cuda"), 2 - RANK)
+                dist.batch_isend_irecv([message])[0].wait()
+            for _ in range(30 if RANK else 0):  # these push all else out of the flight recorder
+                dist.all_reduce(torch.ones(1, device="cuda"), group=pair)
+            if RANK == 0:
+                time.sleep(45)
+            if RANK < 2:
+                dist.barrier(evaluators)
+        """,
+    )
+    project.sweep("gpus_per_node=3", TORCH_FR_BUFFER_SIZE="20").succeeds()
+    assert endings(project) == ["completed"]
+
+
+def test_an_exception_that_is_stuck_in_its_finally_is_the_cause(project):
+    project.app(
+        top=TOP,
+        body="""
+            dist_runtime.init()
+            try:
+                step(0)
+                if (ATTEMPT, RANK) == (0, 1):
+                    os.environ["GPU_LAB_NCCL_DESTROY_HANG"] = "1"
+                    raise OSError("flaky disk")
+                step(1)
+            finally:
+                dist.destroy_process_group()
+        """,
+    )
+    project.sweep(f"{TWO} max_restarts=1").succeeds()
+    failure = project.status().attempts[0].failure
+    assert (endings(project), failure.rank, failure.what) == (
+        ["crash", "completed"],
+        1,
+        "raised OSError: flaky disk",
+    )

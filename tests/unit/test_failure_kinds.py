@@ -102,6 +102,7 @@ MESSAGES = {
         nccl("invalid usage", "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.", "Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 10"),
         "NCCL Error 5: invalid usage (run with NCCL_DEBUG=WARN for details)",
         "Triton Error [CUDA]: invalid argument",
+        "Caught RuntimeError in pin memory thread for device 0.\nRuntimeError: " + runtime("out of memory"),
         "my queue ran out of memory",
     ],
     "echo": [

@@ -26,11 +26,14 @@ def desertion(*ranks, finished=(1,)):
     [
         ([at(5, "all_reduce"), at(4), at(5, "all_reduce")], "left ranks 0, 2 waiting in all_reduce"),
         ([None, at(4), at(5, "all_reduce")], "left rank 2 waiting in all_reduce"),
-        ([at(1, "broadcast"), Collectives(), None], "left rank 0 waiting in broadcast"),
+        (
+            [Collectives({"0": GroupProgress(3, 1, "a save", is_ours=True)}), Collectives(), None],
+            "left rank 0 waiting in a save",
+        ),
         ([at(5, "all_gather", size=2), at(4, size=2), None], "left rank 0 waiting in all_gather"),
         ([at(4, awaited=[(1, "recv")]), at(4), None], "left rank 0 waiting in recv"),
     ],
-    ids=["all wait", "another is busy", "it never had the group", "a subgroup", "a message"],
+    ids=["all wait", "another is busy", "it never began one of ours", "a subgroup", "a message"],
 )
 def test_a_rank_that_has_returned_and_is_waited_for(ranks, words):
     assert desertion(*ranks).desertion.headline.startswith(
@@ -45,6 +48,7 @@ def test_a_rank_that_has_returned_and_is_waited_for(ranks, words):
         [at(4), at(5, "all_reduce"), at(5, "all_reduce")],
         [at(5), at(4), at(4)],
         [at(5, "all_reduce", size=2), Collectives(), at(4, size=2)],
+        [at(5, "barrier"), Collectives(), None],
         [at(4, awaited=[(1, "recv")]), at(4, awaited=[(0, "send")]), None],
     ],
     ids=[
@@ -52,6 +56,7 @@ def test_a_rank_that_has_returned_and_is_waited_for(ranks, words):
         "all wait for rank 0",
         "nothing is pending",
         "not its group",
+        "it has forgotten the group",
         "the message is on its way",
     ],
 )

@@ -66,6 +66,7 @@ class Checkpointer:
         )
         self._keep, self._background = keep, background
         self._runtime = init()
+        self._devices = usable_devices(self._runtime.devices, self._runtime.local_world_size)
         self._shelf = Shelf(
             self._runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
         )
@@ -83,8 +84,7 @@ class Checkpointer:
         self._finish_writing()
         if self._is_own_folder and self._peers.rank == 0:  # in another's, a save may be under way
             self._shelf.sweep_up()
-        devices = usable_devices(self._runtime.devices, self._runtime.local_world_size)
-        restored = Restorer(self._shelf, self._shared, self._own, self._peers, devices).restore()
+        restored = Restorer(self._shelf, self._shared, self._own, self._peers, self._devices).restore()
         if restored is not None:
             self._steps = restored.step
             self._epochs.apply(restored.place, restored.random_state)
@@ -177,7 +177,8 @@ class Checkpointer:
             "place": self._epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
             "random": randomness.capture(self._runtime.devices),
         }
-        return replace(taken, loop=serialise(loop))
+        gpus = sum(device.type == "cuda" for device in self._devices)
+        return replace(taken, loop=serialise(loop), gpus_per_rank=gpus)
 
     def _may_copy(self, taken: snapshot.Snapshot) -> bool:
         if self._background is not None:

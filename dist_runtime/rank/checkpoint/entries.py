@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank.checkpoint import loaders
-from dist_runtime.rank.checkpoint.serialisation import serialise
+from dist_runtime.rank.checkpoint import loaders, serialisation
 from dist_runtime.rank.torch_versions import dtensor
 
 Tensors = dict[str, torch.Tensor]
@@ -185,7 +184,7 @@ def _check(name: str, value: object) -> None:
         if isinstance(value, Optimizer):
             value.state_dict()
         elif not isinstance(value, nn.Module | DataLoader):  # asking a loader would start it
-            serialise(value.state_dict())  # type: ignore[attr-defined]
+            serialisation.check(value.state_dict())  # type: ignore[attr-defined]
     except Exception as error:
         raise TypeError(
             f"The state of {name!r} cannot be saved ({error}). Its state_dict() must work on every rank "

@@ -44,7 +44,7 @@ class HostBuffer:
                 name: {key: self._kept[name, key] for key in buffers}
                 for name, buffers in snapshot.buffers.items()
             },
-            own={name: serialise(state) for name, state in snapshot.own.items()},
+            own={name: serialise(state, snapshot.gpus_per_rank) for name, state in snapshot.own.items()},
         )
 
     def _lacking(self, live: dict[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:

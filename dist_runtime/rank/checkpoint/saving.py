@@ -57,7 +57,7 @@ def _write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
     _dump(draft / f"plan-{rank}", (snapshot.plan, results))
     with _synced(draft / rank_file(rank)) as file:
         return serialisation.stream_rank_file(
-            file, snapshot.own, buffers=snapshot.buffers, loop=snapshot.loop
+            file, snapshot.own, snapshot.gpus_per_rank, buffers=snapshot.buffers, loop=snapshot.loop
         )
 
 

@@ -7,19 +7,32 @@ import pickle
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import torch
 
+_gpus_per_rank: ContextVar[int] = ContextVar("gpus_per_rank")
 
-class Serialised(bytes):
+
+@dataclass(frozen=True)
+class Serialised:
     """What `torch.save` has made of some state."""
 
+    data: bytes
 
-def serialise(state: object) -> Serialised:
+
+def serialise(state: object, gpus_per_rank: int = 0) -> Serialised:
     buffer = io.BytesIO()
-    torch.save(state, buffer)
-    return Serialised(buffer.getbuffer())
+    _save(state, buffer, gpus_per_rank)
+    return Serialised(buffer.getvalue())
+
+
+def check(state: object) -> None:
+    """Raises what saving it would."""
+    with open(os.devnull, "wb") as nowhere:
+        torch.save(state, nowhere)
 
 
 def load(file: BinaryIO, devices: Sequence[torch.device]) -> Any:
@@ -38,7 +51,9 @@ def load(file: BinaryIO, devices: Sequence[torch.device]) -> Any:
     return torch.load(file, map_location=place, weights_only=False)  # type: ignore[arg-type]
 
 
-def stream_rank_file(file: BinaryIO, own: Mapping[str, object], **others: object) -> dict[str, str]:
+def stream_rank_file(
+    file: BinaryIO, own: Mapping[str, object], gpus_per_rank: int, **others: object
+) -> dict[str, str]:
     """Write the pickle of `{"own": own, **others}` with each state serialised. Returns the digests of `own`.
 
     `pickle.dump` would need all of those bytes in memory at once. This holds one tensor at a time.
@@ -49,12 +64,29 @@ def stream_rank_file(file: BinaryIO, own: Mapping[str, object], **others: object
         file.write(pickle.EMPTY_DICT)
         for name, state in own.items():
             with _item(file, name):
-                digests[name] = _stream_bytes(file, state)
+                digests[name] = _stream_bytes(file, state, gpus_per_rank)
     for name, state in others.items():
         with _item(file, name):
-            _stream_bytes(file, state)
+            _stream_bytes(file, state, gpus_per_rank)
     file.write(pickle.STOP)
     return digests
+
+
+def _save(state: object, file: Any, gpus_per_rank: int) -> None:
+    """With a rank's GPUs numbered from 0, so that state which is the same on all ranks has the same bytes."""
+    token = _gpus_per_rank.set(gpus_per_rank)
+    try:
+        torch.save(state, file)
+    finally:
+        _gpus_per_rank.reset(token)
+
+
+def _tag_by_own_number(storage: Any) -> str | None:
+    count = _gpus_per_rank.get(0)  # 0 in the app's own calls, which are left alone
+    return f"cuda:{storage.device.index % count}" if count and storage.device.type == "cuda" else None
+
+
+torch.serialization.register_package(19, _tag_by_own_number, lambda *_: None)  # just before torch's for CUDA
 
 
 @contextmanager
@@ -66,13 +98,13 @@ def _item(file: BinaryIO, key: str) -> Iterator[None]:
     file.write(pickle.SETITEM)
 
 
-def _stream_bytes(file: BinaryIO, state: object) -> str:
+def _stream_bytes(file: BinaryIO, state: object, gpus_per_rank: int) -> str:
     file.write(pickle.BINBYTES8 + bytes(8))  # the length, which is known only afterwards
     start, hashing = file.tell(), _HashingWriter(file)
     if isinstance(state, Serialised):
-        hashing.write(state)
+        hashing.write(state.data)
     else:
-        torch.save(state, hashing)  # type: ignore[arg-type]
+        _save(state, hashing, gpus_per_rank)
     length = file.tell() - start
     file.seek(start - 8)
     file.write(struct.pack("<Q", length))

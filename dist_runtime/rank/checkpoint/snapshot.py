@@ -24,6 +24,7 @@ class Snapshot:
     own: dict[str, object]
     buffers: dict[str, Tensors]  # rank 0's are among the tensors
     loop: object = None  # the epoch loop's place, and the random state
+    gpus_per_rank: int = 0
 
 
 @torch.no_grad()
@@ -57,7 +58,7 @@ def take(
         plan=plan,
         tensors={item.index: planner.lookup_object(item.index) for item in plan.items},
         all_keys={f"{name}.{key}" for name, key in everything},
-        shared={name: bytes(serialise(rest)) for name, (_, rest) in parts.items() if rank == 0},
+        shared={name: serialise(rest).data for name, (_, rest) in parts.items() if rank == 0},
         own={name: entry.capture() for name, entry in own.items()},
         buffers=buffers if rank else {},
     )
