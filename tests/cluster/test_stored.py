@@ -3,11 +3,18 @@
 import shutil
 import sys
 
+import hydra
 import pytest
 
 from support import ROOT
 
 STORED = sorted((ROOT / "tests/stored").glob("format-*"))
+
+
+def as_if_made_here(project):
+    for path in (*project.path.glob("*/.dist/**/*.json"), *project.path.glob("*/.dist/batches/*.sh")):
+        text = path.read_text().replace("/tmp/project", str(project.path))
+        path.write_text(text.replace("/opt/env/bin/python", sys.executable))
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
@@ -23,17 +30,25 @@ def test_a_stored_sweep_opens_and_resumes_from_its_checkpoint(own_cluster, store
     project.cli("report").succeeds()
     assert "Move it back" in project.cli("resume").fails()
 
-    # As if it had been made here.
     (copy,) = project.path.glob("sweep/.dist/code/*")
     (twin := copy / project.path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
     (copy / "tmp/project").rename(twin)
-    for path in project.path.glob("sweep/.dist/**/*.json"):
-        path.write_text(
-            path.read_text()
-            .replace("/tmp/project", str(project.path))
-            .replace("/opt/env/bin/python", sys.executable)
-        )
+    as_if_made_here(project)
     project.cli("resume", "--wait", MENDED="1").succeeds()
     resumed = project.runs()[1]
     assert resumed["attempts"][-1]["first_step"] == 6
     assert resumed["result"] == pytest.approx(done["result"])
+
+
+@pytest.mark.parametrize(("sweep", "job_id"), [("script", 1), ("function", 2)])
+def test_a_job_that_was_queued_before_an_upgrade_runs(own_cluster, sweep, job_id):
+    """The second has its `@distributed` function in a pickle, which names modules of ours."""
+    if sweep == "function" and (sys.version_info[:2], hydra.__version__[:3]) != ((3, 11), "1.3"):
+        pytest.skip("a pickled function needs the Python and the Hydra that made it")
+    lab, project = own_cluster("--nodes", "1", "--set", f"FirstJobId={job_id}")
+    shutil.copytree(ROOT / "tests/stored/queued-c74a867", project.path, dirs_exist_ok=True)
+    as_if_made_here(project)
+    project.start("sbatch", f"{sweep}/.dist/batches/0.sh").succeeds()
+    lab.run("scontrol", "release", str(job_id))
+    project.cli("wait", sweep).succeeds()
+    assert [run["result"] for run in project.runs(sweep)] == [[42, False]]
