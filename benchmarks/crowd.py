@@ -13,9 +13,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from benchmarks.simulation import RANKS_PER_NODE
+from dist_runtime.protocol.placement import Placement
 from dist_runtime.rank import rendezvous, stores
 from dist_runtime.rank.agreement import Agreement
-from dist_runtime.rank.placement import Placement
 from dist_runtime.system.network import LOOPBACK
 
 _RANKS_PER_PROCESS = 128

@@ -14,13 +14,13 @@ from unittest import mock
 
 import psutil
 
-from dist_runtime.node.channel import Channel
-from dist_runtime.node.leader import lead
-from dist_runtime.node.messages import Beat, FromRank, Notice, Stack, Start
-from dist_runtime.node.post import Post
+from dist_runtime.node.context import Post
+from dist_runtime.node.leader.controller import Tenure
+from dist_runtime.node.leader.loop import lead
 from dist_runtime.node.supervisor import Supervisor
-from dist_runtime.node.tenure import Tenure
-from dist_runtime.rank.messages import Exited, Failed, Listening, Report, Saved, Stopped
+from dist_runtime.protocol.channel import Channel
+from dist_runtime.protocol.node_messages import Beat, FromRank, Notice, Stack, Start
+from dist_runtime.protocol.rank_messages import Exited, Failed, Listening, Report, Saved, Stopped
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Author, Batch, Code, Layout, Pickled, Policy, Run, Sweep
 from dist_runtime.record.status import Failure

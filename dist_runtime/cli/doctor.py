@@ -9,14 +9,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from dist_runtime.cli.opening import open_sweep
+from dist_runtime.cli.selection import open_sweep
 from dist_runtime.errors import Refusal
 from dist_runtime.scheduler import site
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.slurm import require_slurm
-from dist_runtime.sweep import display
-from dist_runtime.sweep.cancelling import cancel
-from dist_runtime.sweep.survey import RunView, Survey
+from dist_runtime.sweep.cancel import cancel
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.state import RunView, Survey
 
 _DEFAULT_KEYS = ["nodes=2", "timeout_min=5", "max_restarts=0", "rendezvous_timeout_s=120", "name=dist-doctor"]
 _ADVICE = {

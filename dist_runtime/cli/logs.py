@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from dist_runtime.cli.opening import Opened, choose
+from dist_runtime.cli.selection import Opened, choose
 from dist_runtime.errors import Refusal
 from dist_runtime.record import folder
 from dist_runtime.scheduler.logs import LogFolder
-from dist_runtime.sweep.survey import RunView
+from dist_runtime.sweep.status.state import RunView
 
 
 def most_telling(views: list[RunView]) -> RunView:

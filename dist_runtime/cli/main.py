@@ -10,13 +10,15 @@ import click
 from rich.console import Console
 
 from dist_runtime.cli import logs as log_files
-from dist_runtime.cli.opening import Opened, choose, open_sweep, split_words
+from dist_runtime.cli.selection import Opened, choose, open_sweep, split_words
 from dist_runtime.cli.status import as_json
 from dist_runtime.errors import Refusal
-from dist_runtime.record import files
 from dist_runtime.scheduler.slurm import require_slurm
-from dist_runtime.sweep import cancelling, display, leaving
-from dist_runtime.sweep.survey import RunView
+from dist_runtime.sweep import cancel as cancelling
+from dist_runtime.sweep import detach as leaving
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.state import RunView
+from dist_runtime.system import files
 
 _MOST_ROWS = 50
 _FOLDER = click.argument("folder", metavar="[DIR]", required=False)
@@ -108,8 +110,9 @@ def resume(words: tuple[str, ...], new_code: bool, waits: bool) -> None:
     They go on from their checkpoints. Those that were never submitted go too.
     KEY=VALUE changes a launcher key for them, such as timeout_min=600.
     """
-    from dist_runtime.sweep import resuming, submitting
-    from dist_runtime.sweep.feeder import Feeder
+    from dist_runtime.sweep import resume as resuming
+    from dist_runtime.sweep.submit import submitting
+    from dist_runtime.sweep.submit.submitter import Feeder
 
     folder, indices, changes = split_words(words)
     opened = open_sweep(folder)
@@ -173,7 +176,7 @@ def _chosen(words: tuple[str, ...]) -> tuple[Opened, list[RunView]]:
 
 
 def _wait(opened: Opened) -> None:
-    from dist_runtime.sweep.feeder import Feeder
+    from dist_runtime.sweep.submit.submitter import Feeder
     from dist_runtime.sweep.watch import watch
 
     if any(view.is_live for view in opened.survey.look(asking=False)):

@@ -8,9 +8,10 @@ from importlib import resources
 
 import jinja2
 
-from dist_runtime.cli.opening import Opened
-from dist_runtime.sweep import display, timeline
-from dist_runtime.sweep.survey import RunView
+from dist_runtime.cli import timeline
+from dist_runtime.cli.selection import Opened
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.state import RunView
 
 
 @dataclass(frozen=True)

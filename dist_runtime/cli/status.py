@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from dist_runtime.cli.opening import Opened
+from dist_runtime.cli.selection import Opened
 from dist_runtime.record.status import Attempt, Failure
-from dist_runtime.sweep import display
-from dist_runtime.sweep.survey import RunView
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.state import RunView
 
 
 def as_json(opened: Opened, views: list[RunView]) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from typing import ClassVar
 
 from dist_runtime.errors import CheckpointError, Interrupted
 from dist_runtime.integrations import _versions
-from dist_runtime.rank import hydra_run, pulse, stopping, stores
-from dist_runtime.rank.checkpoint import shelf as shelves
-from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
-from dist_runtime.rank.checkpoint.peers import Peers
-from dist_runtime.rank.checkpoint.shelf import Damaged, Shelf
-from dist_runtime.record import files
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.rank import hydra_run, stopping, stores
+from dist_runtime.rank.checkpoint import directory as shelves
+from dist_runtime.rank.checkpoint.collective import Peers
+from dist_runtime.rank.checkpoint.directory import Damaged, Shelf
+from dist_runtime.rank.checkpoint.trigger import Cadence, check_arguments
+from dist_runtime.system import files
 
 # The trainings that this process has finished: by folder, the run and its steps until then.
 finished: dict[Shelf, tuple[object, int]] = {}

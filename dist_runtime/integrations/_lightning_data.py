@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank import pulse
+from dist_runtime.protocol import progress as pulse
 from dist_runtime.rank.checkpoint import loaders, randomness
 
 

@@ -17,11 +17,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from dist_runtime.compat import lightning as lightning_layout
+from dist_runtime.compat import sigterm as signals
 from dist_runtime.integrations import _keeper, _versions
 from dist_runtime.integrations._lightning_data import Feed
-from dist_runtime.rank import lightning_layout, pulse, signals
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.rank.checkpoint import directory as shelves
 from dist_runtime.rank.checkpoint import serialisation
-from dist_runtime.rank.checkpoint import shelf as shelves
 from dist_runtime.rank.checkpoint.saving import rank_file
 
 __all__ = ["ResumeCallback"]

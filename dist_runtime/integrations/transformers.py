@@ -14,8 +14,9 @@ from typing import Any
 
 from dist_runtime.errors import StartupError
 from dist_runtime.integrations import _keeper
-from dist_runtime.rank import placement, pulse
-from dist_runtime.rank.checkpoint import shelf as shelves
+from dist_runtime.protocol import placement
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.rank.checkpoint import directory as shelves
 
 try:
     import transformers

@@ -7,8 +7,8 @@ import signal
 
 import psutil
 
-from dist_runtime.node.messages import Stack
-from dist_runtime.rank import pulse
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol.node_messages import Stack
 from dist_runtime.system import memory, processes
 
 _MAX_DUMP = 20_000

@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from dist_runtime.errors import StartupError
-from dist_runtime.node import meeting
-from dist_runtime.node.channel import Channel
-from dist_runtime.node.leader import lead
-from dist_runtime.node.messages import (
+from dist_runtime.node import rendezvous as meeting
+from dist_runtime.node.context import Post
+from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.controller import Tenure
+from dist_runtime.node.leader.loop import lead
+from dist_runtime.node.worker_group import Ranks
+from dist_runtime.protocol.channel import Channel
+from dist_runtime.protocol.node_messages import (
     BEAT_S,
     Clear,
     Cleared,
@@ -25,11 +29,7 @@ from dist_runtime.node.messages import (
     Notice,
     Start,
 )
-from dist_runtime.node.post import Post
-from dist_runtime.node.ranks import Ranks
-from dist_runtime.node.tally import Tally
-from dist_runtime.node.tenure import Tenure
-from dist_runtime.rank.messages import Stop
+from dist_runtime.protocol.rank_messages import Stop
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.scheduler.local import LocalJob
 from dist_runtime.scheduler.script import AFTERMATH

@@ -19,7 +19,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from dist_runtime.rank import stores, torch_versions
+from dist_runtime.compat import torch_versions
+from dist_runtime.rank import stores
 from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dist_runtime.rank import pulse
-from dist_runtime.rank.messages import Collectives, GroupProgress, Quiet
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol.rank_messages import Collectives, GroupProgress, Quiet
 from dist_runtime.record.status import Failure
 from dist_runtime.system import processes
 

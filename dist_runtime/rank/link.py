@@ -8,9 +8,9 @@ import socket
 import threading
 from collections.abc import Callable
 
-from dist_runtime.rank.messages import Assignment, Report, Saved
-from dist_runtime.record import files
-from dist_runtime.system import processes, tenancy
+from dist_runtime.protocol.rank_messages import Assignment, Report, Saved
+from dist_runtime.system import files, processes
+from dist_runtime.system import leases as tenancy
 
 
 class Link:

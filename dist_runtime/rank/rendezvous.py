@@ -16,10 +16,9 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from dist_runtime.errors import RendezvousError, StartupError
+from dist_runtime.protocol.placement import Placement, in_parallel_step, step_hosts
 from dist_runtime.rank import collectives, stores
-from dist_runtime.rank.placement import Placement, in_parallel_step, step_hosts
-from dist_runtime.record import files
-from dist_runtime.system import network
+from dist_runtime.system import files, network
 
 
 class _Note(Struct, frozen=True):

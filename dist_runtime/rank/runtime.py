@@ -14,19 +14,12 @@ from typing import ParamSpec, TypeVar, overload
 import torch
 import torch.distributed as dist
 
+from dist_runtime.compat import accelerate as accelerate_layout
 from dist_runtime.errors import Interrupted, StartupError
-from dist_runtime.rank import (
-    accelerate_layout,
-    hydra_run,
-    link,
-    nccl_start,
-    placement,
-    rendezvous,
-    stopping,
-    stores,
-)
-from dist_runtime.rank.devices import choose_devices, count_visible, devices_in, why_no_gpu
-from dist_runtime.rank.placement import Placement
+from dist_runtime.protocol import placement
+from dist_runtime.protocol.devices import choose_devices, count_visible, devices_in, why_no_gpu
+from dist_runtime.protocol.placement import Placement
+from dist_runtime.rank import hydra_run, link, nccl_start, rendezvous, stopping, stores
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,8 +15,9 @@ import socket
 import tempfile
 from pathlib import Path
 
-from dist_runtime.rank import copying, link, pulse
-from dist_runtime.system import tenancy
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.rank import copying, link
+from dist_runtime.system import leases as tenancy
 
 log = logging.getLogger(__name__)
 

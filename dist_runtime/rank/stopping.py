@@ -7,9 +7,11 @@ import threading
 
 import torch.distributed as dist
 
-from dist_runtime.rank import link, pulse, signals, stores
+from dist_runtime.compat import sigterm as signals
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol.rank_messages import Listening, Saved
+from dist_runtime.rank import link, stores
 from dist_runtime.rank.agreement import Agreement
-from dist_runtime.rank.messages import Listening, Saved
 
 _agreement: Agreement | None = None
 _has_notice = False

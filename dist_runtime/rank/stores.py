@@ -17,10 +17,11 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from dist_runtime.compat import torch_versions
 from dist_runtime.errors import RendezvousError, StartupError
-from dist_runtime.rank import collectives, link, placement, torch_versions
-from dist_runtime.record import files
-from dist_runtime.system import processes
+from dist_runtime.protocol import placement
+from dist_runtime.rank import collectives, link
+from dist_runtime.system import files, processes
 from dist_runtime.system.network import LOOPBACK
 
 T = TypeVar("T")

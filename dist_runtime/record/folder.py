@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from dist_runtime.record import files
 from dist_runtime.record.plan import FORMAT, JOB_ID_MARK, Batch, Run, Sweep
 from dist_runtime.record.status import RunStatus
+from dist_runtime.system import files
 
 RECORD_NAME = ".dist"
 LOGS_NAME = "logs"

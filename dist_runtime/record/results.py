@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from dist_runtime.record import files
+from dist_runtime.system import files
 
 MAX_SUMMARY = 10_000
 

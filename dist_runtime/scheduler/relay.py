@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from dist_runtime.record import files
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.environment import JOB_PREFIXES, SITE_NAMES
+from dist_runtime.system import files
 
 _LONGEST_S = 300
 

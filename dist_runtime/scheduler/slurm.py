@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from dist_runtime.errors import Refusal
-from dist_runtime.record import files
 from dist_runtime.record.plan import Batch, Submission
 from dist_runtime.scheduler import commands, script, site
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Queued, Unreachable
+from dist_runtime.system import files
 
 log = logging.getLogger(__name__)
 

@@ -13,26 +13,22 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import JobReturn, JobRuntime
 from omegaconf import DictConfig, OmegaConf
 
+from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import Refusal
-from dist_runtime.rank.app import Task
-from dist_runtime.record import files
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
-from dist_runtime.sweep import (
-    capture,
-    dry_run,
-    folders,
-    leaving,
-    returns,
-    snapshot,
-    sources,
-    submitting,
-    sweepers,
-)
-from dist_runtime.sweep.feeder import Feeder
-from dist_runtime.sweep.planning import Planner, group_by_keys
-from dist_runtime.sweep.survey import RunView, Survey
+from dist_runtime.sweep import detach as leaving
+from dist_runtime.sweep import returns, sweepers
+from dist_runtime.sweep.plan import app_capture as capture
+from dist_runtime.sweep.plan import code_files as sources
+from dist_runtime.sweep.plan import code_snapshot as snapshot
+from dist_runtime.sweep.plan import output_dirs as folders
+from dist_runtime.sweep.plan.planner import Planner, group_by_keys
+from dist_runtime.sweep.status.state import RunView, Survey
+from dist_runtime.sweep.submit import dry_run, submitting
+from dist_runtime.sweep.submit.submitter import Feeder
 from dist_runtime.sweep.watch import watch
+from dist_runtime.system import files
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from dist_runtime.rank.config import place_run
+from dist_runtime.compat.hydra_config import place_run
 from dist_runtime.record import exceptions, folder, results
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Sweep
-from dist_runtime.sweep.display import explain
-from dist_runtime.sweep.planning import PlannedRun, Planner
-from dist_runtime.sweep.survey import RunView
+from dist_runtime.sweep.plan.planner import PlannedRun, Planner
+from dist_runtime.sweep.status.display import explain
+from dist_runtime.sweep.status.state import RunView
 
 
 class RunFailed(CompactHydraException):

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from dist_runtime.sweep import display
-from dist_runtime.sweep.feeder import Feeder
-from dist_runtime.sweep.news import MANY_RUNS, News
-from dist_runtime.sweep.survey import RunView
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.events import MANY_RUNS, News
+from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.submit.submitter import Feeder
 
 log = logging.getLogger(__name__)
 

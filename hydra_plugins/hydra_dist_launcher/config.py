@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from hydra.core.config_store import ConfigStore
 
-from dist_runtime.sweep.settings import Settings
+from dist_runtime.sweep.plan.settings import Settings
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import nn
 
 from dist_runtime import Checkpointer, init
 from dist_runtime.rank.checkpoint import writers
-from dist_runtime.rank.failures import describe_failure
+from dist_runtime.worker.failures import describe_failure
 from support.ranks import run_ranks, values_of
 from support.training import Average
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank import pulse
+from dist_runtime.protocol import progress as pulse
 from support import ROOT
 from support.ranks import values_of
 

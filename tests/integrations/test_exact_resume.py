@@ -7,7 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
-from dist_runtime.node.environment import ACCELERATE_ON_CPUS
+from dist_runtime.node.worker_env import ACCELERATE_ON_CPUS
 from support.ranks import values_of
 
 

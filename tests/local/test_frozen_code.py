@@ -7,7 +7,7 @@ import pytest
 
 from dist_runtime.errors import Refusal
 from dist_runtime.record.plan import Code
-from dist_runtime.sweep import snapshot
+from dist_runtime.sweep.plan import code_snapshot as snapshot
 from support.project import NO_TORCH, Project
 
 IMPORTS_EVERYTHING = """

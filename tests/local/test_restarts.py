@@ -103,7 +103,7 @@ def test_a_collective_that_times_out_blames_the_rank_that_never_came(project):
 
 def test_by_default_a_long_silence_is_reported_and_nothing_is_killed(project):
     project.write(
-        "site/sitecustomize.py", "import dist_runtime.node.watchdog as dog; dog.LEAST_WARNING_S = 1"
+        "site/sitecustomize.py", "import dist_runtime.node.leader.watchdog as dog; dog.LEAST_WARNING_S = 1"
     )
     project.app(TRAINS, top=fault_once("wait_for_file('go')", rank=1, step=2))
     sweep = project.sweep(TWO, "+workers=0", PYTHONPATH=f"{project.path}/site:{project.env['PYTHONPATH']}")

@@ -12,7 +12,7 @@ import pytest
 
 from dist_runtime import stage
 from dist_runtime.rank import copying, staging
-from dist_runtime.system import tenancy
+from dist_runtime.system import leases as tenancy
 from support import wait_for
 from support.project import NO_TORCH
 
@@ -135,7 +135,7 @@ def test_a_slow_copy_and_the_wait_for_it_are_no_hang(project):
     project.write("data", "slow")
     project.app("""
         import shutil
-        from dist_runtime.rank import pulse
+        from dist_runtime.protocol import progress as pulse
         shutil.copystat = lambda *_: time.sleep(5)
         pulse.own.beat(1)
         return dist_runtime.stage("data").read_text()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from dist_runtime import Checkpointer, Interrupted, init
-from dist_runtime.rank.torch_versions import dtensor
+from dist_runtime.compat.torch_versions import dtensor
 from support import training
 from support.ranks import run_ranks, values_of
 from support.training import BATCHES, STEPS, digest, fsdp, make_net

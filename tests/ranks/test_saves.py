@@ -18,8 +18,8 @@ from dist_runtime import Checkpointer, init
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import saving, schedule, writers
 from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
-from dist_runtime.rank.failures import describe_failure
 from dist_runtime.system import memory
+from dist_runtime.worker.failures import describe_failure
 from support.ranks import run_ranks, values_of
 
 

@@ -1,6 +1,5 @@
 """The record of a sweep of any size, written without running it."""
 
-from dist_runtime.record import files
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import (
     FORMAT,
@@ -17,6 +16,7 @@ from dist_runtime.record.plan import (
     Sweep,
 )
 from dist_runtime.record.status import Attempt, RunStatus
+from dist_runtime.system import files
 
 
 def make_record(folder, runs, completed):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import dist_runtime
 from dist_runtime import Checkpointer
-from dist_runtime.rank.torch_versions import dtensor
+from dist_runtime.compat.torch_versions import dtensor
 
 EPOCHS, BATCHES = 3, 4
 STEPS = EPOCHS * BATCHES

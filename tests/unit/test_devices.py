@@ -4,11 +4,11 @@ import random
 
 import pytest
 
+from dist_runtime.protocol.devices import narrowed
 from dist_runtime.rank.checkpoint.host_buffer import pack
-from dist_runtime.rank.devices import narrowed
 from dist_runtime.record.plan import Layout
-from dist_runtime.sweep.checks import has_own_binding
-from dist_runtime.sweep.settings import Settings
+from dist_runtime.sweep.plan.settings import Settings
+from dist_runtime.sweep.plan.validation import has_own_binding
 from dist_runtime.system.numa import bindings, cpus_near
 
 TWO_RANKS_OF_TWO_GPUS = Layout(1, 1, 2, 2, "cuda", None)

@@ -1,7 +1,7 @@
 import dataclasses
 
 import dist_runtime
-from dist_runtime.sweep.settings import Settings
+from dist_runtime.sweep.plan.settings import Settings
 from support import ROOT
 
 

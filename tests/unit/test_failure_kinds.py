@@ -8,11 +8,11 @@ import torch.distributed as dist
 from hydra.errors import InstantiationException
 
 from dist_runtime.errors import CheckpointError, PeerCheckpointError, RendezvousError, StartupError
+from dist_runtime.node.leader.attempt_state import Tally
 from dist_runtime.node.native_errors import last_error, read_tail
-from dist_runtime.node.tally import Tally
-from dist_runtime.rank import pulse
-from dist_runtime.rank.failures import describe_failure
-from dist_runtime.rank.messages import Exited
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol.rank_messages import Exited
+from dist_runtime.worker.failures import describe_failure
 
 
 def runtime(text, api="CUDA"):

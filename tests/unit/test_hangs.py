@@ -1,6 +1,6 @@
-from dist_runtime.node.messages import Beat, Stack
-from dist_runtime.node.stacks import full_report, name_ranks, odd_one_out
-from dist_runtime.node.watchdog import Watchdog
+from dist_runtime.node.leader.stacks import full_report, name_ranks, odd_one_out
+from dist_runtime.node.leader.watchdog import Watchdog
+from dist_runtime.protocol.node_messages import Beat, Stack
 
 
 def stack(rank, *frames, beats=7, **more):

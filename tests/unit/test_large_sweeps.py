@@ -6,14 +6,14 @@ import logging
 import pytest
 from rich.console import Console
 
-from dist_runtime.record import files
 from dist_runtime.record.folder import RunRecord
 from dist_runtime.record.results import summarise
 from dist_runtime.record.status import Attempt, RunStatus
 from dist_runtime.scheduler.interface import Queued
-from dist_runtime.sweep import display
-from dist_runtime.sweep.news import News
-from dist_runtime.sweep.survey import Survey
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.events import News
+from dist_runtime.sweep.status.state import Survey
+from dist_runtime.system import files
 from support.records import make_record
 
 

@@ -4,11 +4,13 @@ from pathlib import Path
 import pytest
 
 from dist_runtime.errors import Refusal, StartupError
-from dist_runtime.node.environment import placements
-from dist_runtime.rank.devices import choose_devices
+from dist_runtime.node.worker_env import placements
+from dist_runtime.protocol.devices import choose_devices
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.scheduler import script
-from dist_runtime.sweep import checks, layout, request
+from dist_runtime.sweep.plan import layout
+from dist_runtime.sweep.plan import validation as checks
+from dist_runtime.sweep.submit import sbatch_request as request
 
 
 def settings(**keys):

@@ -2,7 +2,7 @@ import asyncio
 import json
 from types import SimpleNamespace as Space
 
-from dist_runtime.node import meeting
+from dist_runtime.node import rendezvous as meeting
 from dist_runtime.record.folder import RunRecord
 
 

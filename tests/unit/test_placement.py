@@ -1,7 +1,7 @@
 import pytest
 
 from dist_runtime.errors import StartupError
-from dist_runtime.rank.placement import Placement, detect
+from dist_runtime.protocol.placement import Placement, detect
 from dist_runtime.system.hostlist import expand_hosts
 
 SRUN = {

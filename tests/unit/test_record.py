@@ -4,9 +4,10 @@ import traceback
 
 import pytest
 
-from dist_runtime.record import exceptions, files
+from dist_runtime.record import exceptions
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.status import Failure
+from dist_runtime.system import files
 
 
 class NeedsTwo(ValueError):

@@ -2,9 +2,9 @@ import signal
 
 import pytest
 
-from dist_runtime.node.tally import Tally
-from dist_runtime.rank.failures import describe_failure
-from dist_runtime.rank.messages import Exited, Failed, Finished
+from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.protocol.rank_messages import Exited, Failed, Finished
+from dist_runtime.worker.failures import describe_failure
 
 RESET = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4711")
 

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
+from dist_runtime.cli.timeline import goodput, spans
 from dist_runtime.record.status import Attempt, Steps
-from dist_runtime.sweep.timeline import goodput, spans
 
 
 def totals(found):

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from dist_runtime.node.tally import Tally
-from dist_runtime.node.verdict import bad_nodes, what_ended, what_follows
-from dist_runtime.rank.failures import describe_failure
-from dist_runtime.rank.messages import Failed, Finished, Stopped
+from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.restart_policy import bad_nodes, what_ended, what_follows
+from dist_runtime.protocol.rank_messages import Failed, Finished, Stopped
 from dist_runtime.record.status import Attempt, Failure, Steps
 from dist_runtime.scheduler.interface import JobView
 from dist_runtime.scheduler.slurm_job import parse_view
+from dist_runtime.worker.failures import describe_failure
 
 
 def attempt(ended_by, saved=None, first=1, **more):

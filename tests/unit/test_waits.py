@@ -2,10 +2,10 @@
 
 import pytest
 
-from dist_runtime.node.messages import Stack
-from dist_runtime.node.stacks import odd_one_out
-from dist_runtime.node.tally import Tally
-from dist_runtime.rank.messages import Collectives, Exited, Finished, GroupProgress, Quiet
+from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.stacks import odd_one_out
+from dist_runtime.protocol.node_messages import Stack
+from dist_runtime.protocol.rank_messages import Collectives, Exited, Finished, GroupProgress, Quiet
 
 
 def at(joined, pending="", size=3, group="0", **more):

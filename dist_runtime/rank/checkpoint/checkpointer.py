@@ -14,16 +14,17 @@ from typing import Any, TypeVar
 import torch
 
 from dist_runtime.errors import CheckpointError, Interrupted
-from dist_runtime.rank import pulse, stopping, stores
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol.devices import usable_devices
+from dist_runtime.rank import stopping, stores
 from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, snapshot, writers
-from dist_runtime.rank.checkpoint.cadence import Cadence, check_arguments
+from dist_runtime.rank.checkpoint.collective import Peers
+from dist_runtime.rank.checkpoint.directory import Shelf
 from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
 from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
-from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.restoring import Restorer
 from dist_runtime.rank.checkpoint.serialisation import serialise
-from dist_runtime.rank.checkpoint.shelf import Shelf
-from dist_runtime.rank.devices import usable_devices
+from dist_runtime.rank.checkpoint.trigger import Cadence, check_arguments
 from dist_runtime.rank.runtime import init
 from dist_runtime.system import memory
 

@@ -15,9 +15,9 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import loaders, serialisation
-from dist_runtime.rank.torch_versions import dtensor
 
 Tensors = dict[str, torch.Tensor]
 Stored = Mapping[str, TensorStorageMetadata]

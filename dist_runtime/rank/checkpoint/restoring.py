@@ -16,13 +16,13 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank import failure_kinds
+from dist_runtime.protocol import failure_kinds
+from dist_runtime.rank.checkpoint import directory as shelves
 from dist_runtime.rank.checkpoint import serialisation
-from dist_runtime.rank.checkpoint import shelf as shelves
+from dist_runtime.rank.checkpoint.collective import Peers
+from dist_runtime.rank.checkpoint.directory import Damaged, Shelf
 from dist_runtime.rank.checkpoint.entries import Own, Shared, Stored, Tensors
-from dist_runtime.rank.checkpoint.peers import Peers
 from dist_runtime.rank.checkpoint.saving import SHARED_FILE, rank_file
-from dist_runtime.rank.checkpoint.shelf import Damaged, Shelf
 
 log = logging.getLogger(__name__)
 

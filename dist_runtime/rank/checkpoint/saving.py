@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import serialisation
-from dist_runtime.rank.checkpoint.peers import Peers
-from dist_runtime.rank.checkpoint.shelf import Shelf
+from dist_runtime.rank.checkpoint.collective import Peers
+from dist_runtime.rank.checkpoint.directory import Shelf
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 SHARED_FILE = "shared.pkl"

@@ -9,9 +9,9 @@ from torch.distributed.checkpoint import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan
 
+from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.rank.checkpoint.entries import Own, Shared, Tensors
 from dist_runtime.rank.checkpoint.serialisation import serialise
-from dist_runtime.rank.torch_versions import dtensor
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Every patch of another package, and what differs between the releases that we support."""

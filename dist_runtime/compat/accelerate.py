@@ -1,0 +1,50 @@
+"""Has Accelerate, and so Transformers, use a rank's own GPU where that is not the one numbered LOCAL_RANK.
+
+So it is with several GPUs per rank, and in a task that sees only its own.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dist_runtime.compat import patching
+from dist_runtime.protocol import devices
+from dist_runtime.record.plan import Layout
+
+
+def adapt_on_import(layout: Layout, local_rank: int) -> None:
+    """For an app that does not call `init()`, which would do this."""
+
+    def construct(original: Callable[..., None], state: Any, args: Any, kwargs: Any) -> None:
+        if not state._shared_state:
+            import torch
+
+            own = devices.devices_in(layout, local_rank, devices.count_visible())
+            torch.cuda.set_device(own[0])
+            use_devices(own, local_rank, layout.ranks_per_node)
+        original(*args, **kwargs)
+
+    if layout.device == "cuda":
+        patching.wrap_on_import("accelerate.state", "PartialState.__init__", construct)
+
+
+def use_devices(own: Sequence[int], local_rank: int, ranks_per_node: int) -> None:
+    if ranks_per_node == 1 or list(own) == [local_rank]:
+        return
+    os.environ.setdefault("ACCELERATE_TORCH_DEVICE", f"cuda:{own[0]}")
+    os.environ.setdefault("ACCELERATE_BYPASS_DEVICE_MAP", "true")  # or DDP gets device_ids=[LOCAL_RANK]
+    _wait_on_own_device()
+
+
+@functools.cache
+def _wait_on_own_device() -> None:
+    def wait(original: Callable[[], None], state: Any, *_: object) -> None:
+        import torch.distributed as dist
+
+        if state.device.type == "cuda" and dist.is_initialized():
+            dist.barrier(device_ids=[state.device.index])
+        else:
+            original()
+
+    patching.wrap_on_import("accelerate.state", "PartialState.wait_for_everyone", wait)

@@ -1,0 +1,1 @@
+"""The leader: the part of the first supervisor that decides for the whole job."""

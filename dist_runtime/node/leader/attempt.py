@@ -1,0 +1,242 @@
+"""One attempt as the leader conducts it: start the ranks, listen until it is over, and have them cleared."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import signal
+import time
+
+from msgspec.structs import replace
+
+from dist_runtime.node.context import Post
+from dist_runtime.node.leader import restart_policy as verdict
+from dist_runtime.node.leader import stacks
+from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.status_writer import Ledger
+from dist_runtime.node.leader.watchdog import Watchdog
+from dist_runtime.node.rendezvous import Lobby, Member, why_lost
+from dist_runtime.protocol.node_messages import (
+    BEAT_S,
+    Beat,
+    Clear,
+    Cleared,
+    Dump,
+    Dumped,
+    FromRank,
+    Notice,
+    Stack,
+    Start,
+    ToLeader,
+)
+from dist_runtime.protocol.rank_messages import Stop
+from dist_runtime.record import folder
+from dist_runtime.record.status import EndedBy, Failure
+from dist_runtime.system import files, network, processes
+
+log = logging.getLogger(__name__)
+
+_AFTER_FAILURE_S = 5  # for the failed rank to exit
+_AFTER_ECHO_S = 60  # for the cause, whose rank may be in a slow `finally`, or on a node that is gone
+_AFTER_FINISH_S = 900  # for threads and exit handlers, such as a tracker's upload
+_BEFORE_DEADLINE_S = 4  # to end the ranks, write the record and requeue
+_DUMP_S = 10
+_CLEAR_S = processes.SLOWEST_DEATH_S + 15
+_LEAST_WAIT_S = 2  # for an answer, however close the end of the job is
+_DESERTED_S = 30  # for the ranks' reports to settle
+_NOTE_EVERY_S = 5
+
+
+class Conductor:
+    def __init__(self, post: Post, lobby: Lobby, ledger: Ledger, tally: Tally) -> None:
+        self._post, self._lobby, self._ledger, self._tally = post, lobby, ledger, tally
+        self._watchdog = Watchdog(post.batch.policy.hang_timeout_s)
+        self._beats: dict[Member, Beat] = {}
+        self._stacks: list[Stack] = []
+        self._awaited: set[Member] = set()
+        self._answer: type[Dumped | Cleared] = Cleared
+        self._gone: set[Member] = set()
+        self._deadline = math.inf  # of the attempt
+        self._job_deadline = math.inf  # after which there would be no time left to close it
+        self._deserted_s = 0.0
+        self._inquiry: asyncio.Task[None] | None = None
+        self._ticked = self._noted = time.monotonic()
+        self._dumps = 0
+        self._has_announced = False
+        self._omen: EndedBy | None = None
+
+    async def conduct(self) -> None:
+        ports, lobby = self._post.batch.policy.master_ports, self._lobby
+        port = network.reserve_port(ports and range(ports[0], ports[1] + 1))
+        # The address at which the last node reached us works for all; a lone node gets loopback.
+        address = lobby.members[-1].channel.own_address
+        ledger = self._ledger
+        run, first_job_id = ledger.run.index, ledger.status.first_job_id
+        doubts_gpus = verdict.doubts_gpus(ledger.attempts[:-1])
+        lobby.broadcast(Start(run, ledger.attempt, first_job_id, address, port.number, doubts_gpus))
+        await self._watch()
+        late = await self._ask_all(Clear(), _CLEAR_S)
+        if time.monotonic() < self._job_deadline:  # else they have not had their time, and are not to blame
+            for member in late:
+                self._tally.lose(member.hello.host, "did not end its ranks")
+        port.release()
+        if self._inquiry is not None:
+            self._inquiry.cancel()
+
+    async def _watch(self) -> None:
+        tally = self._tally
+        while True:
+            cause = tally.cause
+            if cause is not None and cause.kind == "hang" and tally.hang is None:
+                tally.hang = await self._find_hang(is_doomed=True) or cause
+            if tally.is_over or time.monotonic() > self._deadline:
+                return
+            await self._hear_one(BEAT_S / 4)
+            self._bound_the_wait()
+            if time.monotonic() - self._ticked >= BEAT_S:
+                await self._tick()
+
+    def _bound_the_wait(self) -> None:
+        cause = self._tally.cause
+        if self._tally.is_complete:
+            patience_s = self._post.batch.policy.hang_timeout_s or _AFTER_FINISH_S
+            # The result must be on record before SLURM ends us, or the run would be done again.
+            self._end_within(BEAT_S if signal.SIGTERM in self._tally.signals else patience_s)
+        elif cause is not None and cause.kind == "echo" and not self._tally.finished:
+            self._end_within(_AFTER_ECHO_S)
+        elif cause is not None:
+            self._end_within(_AFTER_FAILURE_S)
+
+    async def _tick(self) -> None:
+        tally, now = self._tally, time.monotonic()
+        # A longer gap means that we were suspended ourselves, and the ranks with us.
+        elapsed_s, self._ticked = min(now - self._ticked, 2 * BEAT_S), now
+        if now - self._noted > _NOTE_EVERY_S or (tally.steps and not self._ledger.status.attempts[-1].steps):
+            self._noted = now
+            await self._consult_record()
+        # After a signal, a rank may return because the app has answered it in its own way.
+        desertion = None if tally.failures or tally.signals else tally.desertion
+        self._deserted_s = self._deserted_s + elapsed_s if desertion else 0
+        if desertion and self._deserted_s > _DESERTED_S:
+            tally.fail(desertion)
+        alarm = None if tally.failures else self._watchdog.tick(elapsed_s, self._beats.values())
+        if alarm is None or tally.is_complete:
+            return
+        hang = await self._find_hang(is_doomed=alarm == "hang")
+        if alarm == "hang" and not tally.failures:
+            tally.hang = hang
+
+    async def _consult_record(self) -> None:
+        tally, ledger = self._tally, self._ledger
+        noted = ledger.status.attempts[-1]
+        if (noted.steps, noted.saved_step, noted.omen) != (tally.steps, tally.saved_step, self._omen):
+            progress = {"steps": tally.steps, "saved_step": tally.saved_step, "can_resume": tally.can_resume}
+            await asyncio.to_thread(ledger.note, omen=self._omen, **progress)
+        if not tally.is_withdrawn and await asyncio.to_thread(ledger.is_withdrawn):
+            tally.is_withdrawn = True
+            self._lobby.broadcast(Stop())
+            self._end_within(self._post.batch.policy.signal_delay_s if tally.is_listening else 0)
+
+    async def _find_hang(self, is_doomed: bool) -> Failure | None:
+        if is_doomed and (desertion := self._tally.desertion):
+            return desertion
+        # As they were before the dump, which lets a stopped rank move.
+        quiet = dict(self._tally.quiet)
+        self._stacks = []
+        await self._ask_all(Dump(is_doomed), _DUMP_S)
+        gone = {
+            seen.rank: stacks.of_exception(seen) for seen in self._tally.failures if seen.rank is not None
+        }
+        found = [*gone.values(), *(stack for stack in self._stacks if stack.rank not in gone)]
+        if not found:
+            return None
+        self._dumps += 1
+        path = folder.stacks_log(self._ledger.output_dir, self._ledger.attempt, self._dumps)
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(
+                files.write_bytes, path, stacks.full_report(found, quiet).encode(errors="replace")
+            )
+        odd = stacks.odd_one_out(found, quiet)
+        if not is_doomed:
+            warning = (
+                f"No step for {self._watchdog.silence_s:.0f} s: {odd.headline}. All stacks are in {path}"
+            )
+            log.warning("%s", warning)
+            await asyncio.to_thread(self._ledger.note, warning=warning)
+        steps = self._tally.steps
+        alarm = "".join(f"{seen.headline}\n" for seen in self._tally.failures[:1])
+        details = f"{odd.traceback}{alarm}All stacks are in {path}"
+        return replace(odd, step=steps and steps.last, traceback=details)
+
+    async def _ask_all(self, order: Dump | Clear, timeout_s: float) -> set[Member]:
+        """Returns those that are still there, yet have not answered."""
+        self._awaited = set(self._lobby.members) - self._gone
+        self._answer = Dumped if isinstance(order, Dump) else Cleared
+        self._lobby.broadcast(order)
+        asked = time.monotonic()
+        # The job's deadline may become known meanwhile.
+        while self._awaited and time.monotonic() - asked < min(
+            timeout_s, max(_LEAST_WAIT_S, self._job_deadline - asked)
+        ):
+            await self._hear_one(BEAT_S / 4)
+        return self._awaited
+
+    async def _hear_one(self, timeout_s: float) -> None:
+        event = await self._lobby.next_event(timeout_s)
+        if event is not None:
+            self._hear(*event)
+
+    def _hear(self, member: Member, message: ToLeader | None) -> None:
+        tally, host = self._tally, member.hello.host
+        signals_before = set(tally.signals)
+        if message is None or isinstance(message, self._answer):
+            self._awaited.discard(member)
+        match message:
+            case None:
+                self._gone.add(member)
+                tally.lose(host, why_lost(member.channel))
+            case Beat():
+                self._beats[member] = message
+                tally.steps = message.steps or tally.steps
+            case Stack():
+                self._stacks.append(message)
+            case Cleared(is_clean=False):
+                tally.lose(host, "has processes that SIGKILL does not end")
+            case Notice(number):
+                if number == signal.SIGINT and number in signals_before:
+                    self._end_within(0)
+                    self._job_deadline = time.monotonic()
+                tally.signalled(number, host)
+            case FromRank(rank, report, step):
+                tally.hear(rank, host, report, step)
+        # The same signal again may have another cause: scancel during a GraceTime, for one.
+        is_repeated = isinstance(message, Notice) and member.hello.node_rank == member.hello.local_id == 0
+        if tally.signals.keys() != signals_before or is_repeated:
+            # Have the ranks save at once, and meanwhile ask how long they have.
+            self._lobby.broadcast(Stop())
+            self._inquiry = asyncio.create_task(self._plan_stop())
+
+    async def _plan_stop(self) -> None:
+        view = await asyncio.to_thread(self._post.job.view)
+        signals = self._tally.signals.keys()
+        is_warning = view.phase in ("running", "unknown") and (view.cause or signals == {signal.SIGUSR2})
+        if view.deadline is not None:
+            seconds = view.deadline - time.time() - _BEFORE_DEADLINE_S
+        else:
+            seconds = self._post.batch.policy.signal_delay_s - _BEFORE_DEADLINE_S
+        if self._tally.has_notice and not self._post.job.is_attended:
+            self._job_deadline = min(self._job_deadline, time.monotonic() + seconds)
+        if not is_warning and not self._tally.is_listening:
+            seconds = 0  # it can neither save nor finish
+        self._end_within(seconds)
+        self._omen = view.cause or ("preemption" if view.phase == "requeued" else None)
+        self._noted = -math.inf
+        if seconds > 0 and not self._has_announced:
+            self._has_announced = True
+            names = " and ".join(signal.Signals(number).name for number in signals)
+            within = f" within {seconds:.0f} s" if view.deadline or view.phase == "running" else ""
+            again = "; Ctrl-C again ends it now" if signal.SIGINT in signals else ""
+            log.info("%s: asking the run to stop at a step boundary%s%s", names, within, again)
+
+    def _end_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)

@@ -1,0 +1,188 @@
+"""What ended an attempt and what follows it, as pure functions.
+
+Nothing loops for ever. Going on is earned by progress: a saved step higher than any before.
+"""
+
+import signal
+from collections import Counter
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.record.plan import Policy
+from dist_runtime.record.status import Attempt, EndedBy, Failure, State
+from dist_runtime.scheduler.interface import JobView
+
+MAX_BLIND_TIMEOUTS = 10
+DEFAULT_MAX_RESTARTS = 3
+CRASHES_OF_A_BAD_NODE = 3
+
+_MISHAPS: dict[EndedBy | None, str] = {
+    "crash": "it crashed",
+    "hang": "it hung",
+    "node_failure": "it lost a node",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: State  # "pending" to go on
+    reason: str = ""
+
+
+def is_job_cancelled(tally: Tally, view: JobView, *, is_attended: bool) -> bool:
+    """By scancel, by Ctrl-C, or at a desk by a SIGTERM that did not go to just one rank."""
+    terminated = tally.signals.get(signal.SIGTERM)
+    is_killed = is_attended and terminated is not None and terminated.rank is None
+    return view.cause == "cancelled" or signal.SIGINT in tally.signals or is_killed
+
+
+def what_ended(tally: Tally, view: JobView, *, is_attended: bool) -> tuple[EndedBy, Failure | None]:
+    failure = tally.cause
+    is_own = failure is not None and failure.kind not in ("echo", "lost")
+    terminated = tally.signals.get(signal.SIGTERM)
+    if tally.is_complete:
+        return "completed", None
+    if tally.is_withdrawn or is_job_cancelled(tally, view, is_attended=is_attended):
+        return "cancelled", None
+    if view.cause not in (None, "node_failure"):
+        return view.cause, failure if is_own else None
+    if view.cause == "node_failure" or (failure is not None and failure.kind == "lost"):
+        return "node_failure", failure
+    if view.phase == "requeued" or (terminated and view.phase == "unknown"):
+        return "preemption", failure if is_own else None
+    if failure is not None and is_own:
+        return "hang" if failure.kind == "hang" else "crash", failure
+    if terminated:
+        # Whoever sent it wants the node back. Only an app that answered can lose nothing by going on.
+        return ("preemption", None) if tally.stopped else ("crash", terminated)
+    if signal.SIGUSR2 in tally.signals and not (failure and tally.finished):
+        return "timeout", None
+    # An echo with no cause but a rank that returned early is the app's own bug.
+    return "crash", replace(failure, kind="exception") if failure and tally.finished else failure
+
+
+def what_follows(attempts: list[Attempt], policy: Policy) -> Verdict:
+    match attempts[-1].ended_by:
+        case "completed":
+            return Verdict("completed")
+        case "cancelled":
+            return Verdict("cancelled", "it was cancelled")
+        case "preemption":
+            return Verdict("pending", "it was preempted or requeued")
+        case "timeout":
+            return _after_timeout(attempts, policy.max_num_timeout)
+        case _:
+            return _after_mishap(attempts, policy.max_restarts)
+
+
+def bad_nodes(attempts: list[Attempt]) -> list[str]:
+    """The nodes that the run should keep off, the latest to fail first."""
+    crashes: Counter[str] = Counter()
+    bad: list[str] = []
+    for attempt, gained in zip(attempts, _progress(attempts), strict=True):
+        bad += attempt.lost_hosts
+        # A lone node is the origin of every crash. If they follow the run, moving again only costs the queue.
+        has_moved = any(count >= CRASHES_OF_A_BAD_NODE for count in crashes.values())
+        if has_moved and gained and len(attempt.hosts) == 1:
+            continue
+        if (failure := attempt.failure) and failure.kind in ("gpus", "kill", "fault", "cuda", "hang"):
+            crashes[failure.host] += 1
+            if failure.kind == "gpus" or crashes[failure.host] >= CRASHES_OF_A_BAD_NODE:
+                bad.append(failure.host)
+    return list(dict.fromkeys(reversed(bad)))
+
+
+def doubts_gpus(attempts: list[Attempt]) -> bool:
+    """Whether the last attempt ended in a way that is worth another look at the GPUs."""
+    failure = attempts[-1].failure if attempts else None
+    return failure is not None and failure.kind in ("gpus", "cuda", "fault", "hang", "rendezvous", "echo")
+
+
+def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:
+    timeouts = [attempt for attempt in attempts if attempt.ended_by == "timeout" and not attempt.started_late]
+    reached = "it reached its time limit"
+    if attempts[-1].started_late:
+        return Verdict("pending", reached)
+    if budget is not None:
+        if len(timeouts) > budget:
+            return Verdict("failed", f"{reached}, and hydra.launcher.max_num_timeout={budget} is used up")
+    elif attempts[-1].saved_blind:
+        if sum(attempt.saved_blind for attempt in timeouts) > MAX_BLIND_TIMEOUTS:
+            return Verdict(
+                "failed",
+                f"{reached} {len(timeouts)} times with no proof of progress. Call should_stop(step) with "
+                "the step, or set hydra.launcher.max_num_timeout",
+            )
+    elif not any(map(_progress(attempts).__getitem__, _in_last_job(attempts))):
+        return Verdict(
+            "failed",
+            f"{reached} without saving a new step, so another attempt would only repeat this one. Raise "
+            "hydra.launcher.timeout_min, make the app resumable with dist_runtime.Checkpointer, or set "
+            "hydra.launcher.max_num_timeout if it resumes by itself",
+        )
+    return Verdict("pending", reached)
+
+
+def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
+    last, what = attempts[-1], _MISHAPS[attempts[-1].ended_by]
+    if last.ended_by != "node_failure":
+        if not _may_pass(attempts, is_asked_for=max_restarts is not None):
+            return Verdict("failed")
+        if len(attempts) > 1 and _is_the_same(last.failure, attempts[-2].failure):
+            return Verdict("failed", f"{what} twice in the same way")
+    budget = DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts
+    # An attempt that made progress earns its own restart, but that is the first of the new budget.
+    since = max((number for number, gained in enumerate(_progress(attempts)) if gained), default=0)
+    if (count := sum(attempt.ended_by in _MISHAPS for attempt in attempts[since:])) > budget:
+        used_up = f", and hydra.launcher.max_restarts={budget} is used up without a new saved step"
+        return Verdict("failed", what + used_up * (count > 1))
+    return Verdict("pending", what)
+
+
+def _may_pass(attempts: list[Attempt], is_asked_for: bool) -> bool:
+    """Whether the last attempt's failure could be a one-off, which a restart gets past."""
+    failure = attempts[-1].failure
+    if failure is None or failure.kind == "setup":
+        return False
+    if failure.kind != "exception":
+        return True
+    if any(attempt.can_resume for attempt in attempts):
+        return failure.step is not None or any(attempt.steps for attempt in attempts)
+    return is_asked_for
+
+
+def _is_the_same(one: Failure | None, other: Failure | None) -> bool:
+    if one is None or other is None or one.kind not in ("exception", "fault", "hang"):
+        return False
+    if (one.kind, one.step) != (other.kind, other.step):
+        return False
+    if one.exception and other.exception:
+        # A message may hold a time or an address, so it counts only where no step tells the two apart.
+        is_same_place = (one.exception.name, one.exception.frames) == (
+            other.exception.name,
+            other.exception.frames,
+        )
+        return is_same_place and (one.step is not None or one.what == other.what)
+    return one.what == other.what
+
+
+def _progress(attempts: list[Attempt]) -> list[bool]:
+    """For each attempt, whether it saved a step higher than any before."""
+    best, gains = 0, []
+    for attempt, following in zip(attempts, [*attempts[1:], None], strict=True):
+        # Where the next one began shows the saves that we were not told of.
+        began = following.steps.first if following and following.steps else None
+        saved = max(attempt.saved_step or 0, (began or 1) - 1)
+        gains.append(saved > best)
+        best = max(best, saved)
+    return gains
+
+
+def _in_last_job(attempts: list[Attempt]) -> range:
+    """The numbers of the last attempt and of those that it restarted in place."""
+    first = len(attempts) - 1
+    while first and attempts[first - 1].ended_by in ("crash", "hang"):
+        first -= 1
+    return range(first, len(attempts))

@@ -1,0 +1,142 @@
+"""One run's status file, as its attempts open and close. Every method may block on the file system."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dist_runtime.node.context import Post
+from dist_runtime.node.leader import restart_policy as verdict
+from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.rendezvous import never_arrived
+from dist_runtime.record import folder
+from dist_runtime.record.plan import FORMAT, Run
+from dist_runtime.record.status import Attempt, RunStatus
+from dist_runtime.scheduler.interface import JobView
+from dist_runtime.system.files import DamagedRecord
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    def __init__(self, post: Post, run: Run, may_write: Callable[[], bool]) -> None:
+        self._post, self._task, self._plan, self._may_write = post, post.job.task, post.batch.plan, may_write
+        self.run, self.record = run, post.sweep_record.run(run.index)
+        self.starts_late = False
+        found = self.record.read_status()
+        if found is None or (found.plan < self._plan and found.state != "completed"):
+            owner = self.record.claim(self._plan, self._task.job_id)
+            past = (found.first_job_id, found.attempts) if found else (owner, [])
+            found = RunStatus(FORMAT, "pending", self._plan, past[0], owner, past[1])
+        self.status = found
+
+    @property
+    def attempt(self) -> int:
+        return len(self.status.attempts) - 1
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Those that count against the budgets, which `resume` renews."""
+        return [attempt for attempt in self.status.attempts if attempt.plan == self._plan]
+
+    @property
+    def output_dir(self) -> Path:
+        return folder.output_dir(self._post.sweep, self.run, self.status.first_job_id)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].ended_by is None
+
+    @property
+    def is_ours(self) -> bool:
+        """SLURM can start a job again after it has finished, or has handed its run to a successor."""
+        status = self.status
+        return not status.is_finished and (status.plan, status.job_id) == (self._plan, self._task.job_id)
+
+    def is_withdrawn(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self.record.is_cancelled(self._plan)
+        return False
+
+    def open_attempt(self) -> None:
+        # An attempt that nobody closed was killed by SLURM, or went down with all of its nodes.
+        earlier = [
+            seen if seen.ended_by else replace(seen, ended_by=seen.omen or "node_failure")
+            for seen in self.status.attempts
+        ]
+        self.write(state="running", reason="", attempts=[*earlier, self._new_attempt()])
+
+    def note(self, **changes: object) -> None:
+        """Update the open attempt, for those who watch and for whoever may have to close it."""
+        self._amend(**changes)
+        with contextlib.suppress(OSError):  # a full disk is for the app's own save to report
+            self.write()
+
+    def recall(self, tally: Tally) -> None:
+        """Tell a tally what a leader that is gone had noted. If it had no attempt open, begin one."""
+        if not self.is_open:
+            self.status = replace(self.status, attempts=[*self.status.attempts, self._new_attempt()])
+        last = self.status.attempts[-1]
+        tally.steps, tally.saved_step, tally.can_resume = last.steps, last.saved_step, last.can_resume
+        tally.lost = [never_arrived(host) for host in last.lost_hosts] or tally.lost
+
+    def end_attempt(self, tally: Tally, view: JobView) -> verdict.Verdict:
+        """It goes on record with the next `write`."""
+        tally.is_withdrawn = tally.is_withdrawn or self.is_withdrawn()
+        ended_by, failure = verdict.what_ended(tally, view, is_attended=self._post.job.is_attended)
+        # As SLURM ends a job, it kills supervisors on nodes that are sound.
+        lost = [loss.host for loss in tally.lost if ended_by in ("node_failure", "crash")]
+        self._amend(
+            ended=time.time(),
+            ended_by=ended_by,
+            failure=failure,
+            fallout=tally.fallout if failure or tally.is_complete else "",
+            lost_hosts=[host for host in dict.fromkeys(lost) if host in self._task.node_names],
+            steps=tally.steps,
+            saved_step=tally.saved_step,
+            saved_blind=tally.saved_blind,
+            can_resume=tally.can_resume,
+        )
+        follows = verdict.what_follows(self.attempts, self._post.batch.policy)
+        result = tally.result if tally.is_complete else None
+        self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
+        return follows
+
+    def tell(self, outlook: str) -> None:
+        attempt, status = self.status.attempts[-1], self.status
+        # An attended run's last failure is for the launcher to show.
+        if attempt.account and (status.is_live or not self._post.job.is_attended):
+            log.error("%s", attempt.account)
+        if attempt.failure is not None:
+            path = folder.failure_log(self.output_dir)
+            with contextlib.suppress(
+                OSError
+            ):  # an output folder that cannot be written may be the very failure
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("a", errors="backslashreplace") as file:
+                    file.write(f"Attempt {self.attempt}: {attempt.account}\n\n")
+        if status.reason:
+            log.info(
+                "Run %d: %s; %s", self.run.index, status.reason, outlook if status.is_live else "it ends here"
+            )
+
+    def write(self, **changes: object) -> None:
+        self.status = replace(self.status, **changes)
+        if self._may_write() and not self._is_resumed_elsewhere():
+            self.record.write_status(self.status)
+
+    def _is_resumed_elsewhere(self) -> bool:
+        with contextlib.suppress(DamagedRecord, OSError):
+            return (self.record.read_status() or self.status).plan > self._plan
+        return False
+
+    def _new_attempt(self) -> Attempt:
+        task = self._task
+        return Attempt(self._plan, task.job_id, task.node_names, time.time(), started_late=self.starts_late)
+
+    def _amend(self, **changes: object) -> None:
+        attempts = self.status.attempts
+        self.status = replace(self.status, attempts=[*attempts[:-1], replace(attempts[-1], **changes)])

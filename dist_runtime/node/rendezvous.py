@@ -1,0 +1,184 @@
+"""How a job's supervisors find their leader: it opens a free port and leaves a note in the run's record."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from dist_runtime.errors import StartupError
+from dist_runtime.node.context import Post
+from dist_runtime.protocol.channel import MAX_LINE, Channel
+from dist_runtime.protocol.node_messages import Alive, Beat, FromLeader, Hello, ToLeader
+from dist_runtime.record.status import Failure
+from dist_runtime.system import files, network
+
+log = logging.getLogger(__name__)
+
+SILENCE_S = 30
+# Longer, so that a leader which lives has closed the attempt before a member that it lost offers to.
+LEADERS_SILENCE_S = SILENCE_S + 10
+
+_HANDSHAKE_S = 10
+_CONNECT_S = 3
+_COMPLAIN_AFTER_S = 10
+_NEVER_ARRIVED = (
+    "never arrived. Look in the job's logs for why; "
+    "if it is merely slow, raise hydra.launcher.rendezvous_timeout_s."
+)
+
+
+class _Note(Struct, frozen=True):
+    host: str
+    addresses: list[str]
+    port: int
+    token: str
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    hello: Hello
+    channel: Channel[ToLeader]
+
+
+def never_arrived(host: str) -> Failure:
+    return Failure(host, _NEVER_ARRIVED, "lost")
+
+
+def why_lost(channel: Channel[Any]) -> str:
+    if channel.fell_silent:
+        return "fell silent: its node is dead, frozen or cut off from the network"
+    return "was lost: its node died, or it was killed"
+
+
+class Lobby:
+    """The leader's side. Only those who could read the note get in."""
+
+    def __init__(self, post: Post) -> None:
+        self._post = post
+        self._token = secrets.token_hex(16)
+        self._full = asyncio.Event()
+        self._seats: dict[tuple[int, int], Member] = {}
+        self._listeners: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self._events: deque[tuple[Member, ToLeader | None]] = deque()
+        self._has_events = asyncio.Event()
+
+    @property
+    def members(self) -> list[Member]:
+        return [self._seats[seat] for seat in sorted(self._seats)]
+
+    def broadcast(self, message: FromLeader) -> None:
+        for member in self._seats.values():
+            member.channel.send(message)
+
+    async def next_event(self, timeout_s: float) -> tuple[Member, ToLeader | None] | None:
+        """A member's message, or its None once it is gone. None if the time runs out first."""
+        if not self._events:
+            self._has_events.clear()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._has_events.wait(), timeout_s)
+        return self._events.popleft() if self._events else None
+
+    async def gather(self, note_absent: Callable[[list[str]], None]) -> list[Failure]:
+        """Wait until every seat is taken. Returns a failure for each node that never arrived."""
+        if self._full.is_set():
+            return []
+        policy, is_alone = self._post.batch.policy, self._post.batch.layout.nodes == 1
+        addresses = network.own_addresses(policy.network_interface) if not is_alone else [network.LOOPBACK]
+        listener = network.listen(network.LOOPBACK if is_alone else None)
+        note = _Note(socket.gethostname(), addresses, listener.getsockname()[1], self._token)
+        server = await asyncio.start_server(
+            self._admit, sock=listener, limit=MAX_LINE, backlog=network.BACKLOG
+        )
+        path = self._post.record.meeting_file(self._post.job.task.life)
+        try:
+            files.write(path, note, mode=0o600)
+            if not await self._fills_within(min(_COMPLAIN_AFTER_S, policy.rendezvous_timeout_s)):
+                # srun may end the job before the timeout does, and the record should name the node even then.
+                log.warning("Still waiting for %s", ", ".join(self._missing()))
+                await asyncio.to_thread(note_absent, self._missing())
+                await self._fills_within(policy.rendezvous_timeout_s - _COMPLAIN_AFTER_S)
+                await asyncio.to_thread(note_absent, self._missing())
+        finally:
+            server.close()
+            await asyncio.to_thread(path.unlink, missing_ok=True)
+        return [never_arrived(name) for name in self._missing()]
+
+    async def _fills_within(self, seconds: float) -> bool:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._full.wait(), seconds)
+        return self._full.is_set()
+
+    async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = Channel[ToLeader](reader, writer, ToLeader)
+        hello = await channel.receive_within(_HANDSHAKE_S)
+        if not isinstance(hello, Hello) or not self._is_ours(hello) or self._full.is_set():
+            channel.close()
+            return
+        channel.send(Alive())
+        seat = hello.node_rank, hello.local_id
+        self._seats[seat] = Member(hello, channel)
+        self._listeners[seat] = asyncio.create_task(self._listen(self._seats[seat]))
+        if len(self._seats) == self._post.batch.layout.tasks:
+            self._full.set()
+
+    def _is_ours(self, hello: Hello) -> bool:
+        return secrets.compare_digest(ascii(hello.token), ascii(self._token))
+
+    async def _listen(self, member: Member) -> None:
+        while True:
+            message = await member.channel.receive_within(SILENCE_S)
+            if isinstance(message, Beat):
+                member.channel.send(Alive())
+            self._events.append((member, message))
+            self._has_events.set()
+            if message is None:
+                return
+
+    def _missing(self) -> list[str]:
+        tasks = range(self._post.batch.layout.tasks_per_node)
+        names = enumerate(self._post.job.task.node_names)
+        return [name for node, name in names if any((node, task) not in self._seats for task in tasks)]
+
+
+async def join(post: Post) -> Channel[FromLeader]:
+    """A supervisor's side: a channel to the leader. The StartupError says what is wrong with the leader."""
+    task = post.job.task
+    started = time.monotonic()
+    note, has_complained = None, False
+    # A little longer than the leader, whose account is the better one.
+    while (waited := time.monotonic() - started) < post.batch.policy.rendezvous_timeout_s + 5:
+        if note := files.read_if_present(post.record.meeting_file(task.life), _Note):
+            hello = Hello(note.token, task.node_rank, task.local_id, task.node_name)
+            for address in network.addresses_to_try(note.host, note.addresses):
+                if channel := await _knock(address, note.port, hello):
+                    return channel
+        if waited > _COMPLAIN_AFTER_S and not has_complained:
+            log.warning("Still waiting for %s", task.node_names[0])
+            has_complained = True
+        await asyncio.sleep(min(1, 0.01 + waited / 20))
+    if note:
+        raise StartupError(
+            f"cannot be reached from {task.node_name} at port {note.port} of {note.addresses}. "
+            "Set hydra.launcher.network_interface to an interface that connects the nodes."
+        )
+    raise StartupError(_NEVER_ARRIVED)
+
+
+async def _knock(address: str, port: int, hello: Hello) -> Channel[FromLeader] | None:
+    with contextlib.suppress(OSError, asyncio.TimeoutError), contextlib.ExitStack() as unless_welcome:
+        streams = await asyncio.wait_for(asyncio.open_connection(address, port, limit=MAX_LINE), _CONNECT_S)
+        channel = Channel[FromLeader](*streams, FromLeader)
+        unless_welcome.callback(channel.close)
+        channel.send(hello)
+        if await channel.receive_within(SILENCE_S) == Alive():
+            unless_welcome.pop_all()
+            return channel
+    return None

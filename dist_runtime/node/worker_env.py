@@ -1,0 +1,91 @@
+"""What a task's template and its ranks are started with, as pure functions."""
+
+from collections.abc import Mapping
+
+from dist_runtime.node.context import Post
+from dist_runtime.protocol.node_messages import Start
+from dist_runtime.protocol.placement import Placement
+from dist_runtime.protocol.rank_messages import COMMAND_VARIABLE, Assignment
+from dist_runtime.record import folder
+from dist_runtime.record.plan import Layout
+
+# Untold, Accelerate and Transformers run on CPUs as if each rank were alone. Older releases then name the
+# device "cpu:0", to which torch loads no checkpoint.
+ACCELERATE_ON_CPUS = {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "cpu"}
+
+
+def placements(layout: Layout, node_rank: int, local_id: int) -> list[Placement]:
+    """The ranks of one task. They count per node, however SLURM numbered the tasks."""
+    first = local_id * layout.ranks_per_task
+    return [
+        Placement(
+            rank=node_rank * layout.ranks_per_node + local_rank,
+            local_rank=local_rank,
+            node_rank=node_rank,
+            world_size=layout.world_size,
+            local_world_size=layout.ranks_per_node,
+            num_nodes=layout.nodes,
+        )
+        for local_rank in range(first, first + layout.ranks_per_task)
+    ]
+
+
+def template_environment(post: Post, inherited: Mapping[str, str]) -> dict[str, str]:
+    """What libraries read as they are imported, and so before any rank is forked."""
+    layout, available = post.batch.layout, post.job.task.cpus
+    cpus = min(available, layout.cpus_per_task or available)
+    env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
+    if interface := post.batch.policy.network_interface:
+        env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return {**env, **inherited, **post.runs[0].startup_env, COMMAND_VARIABLE: post.sweep.fingerprint}
+
+
+def is_placed_by_openmp(env: Mapping[str, str]) -> bool:
+    """Whether the user has told OpenMP where threads run, which binding the ranks would contradict."""
+    return any(name in env for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"))
+
+
+def assignments(
+    post: Post, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
+) -> list[Assignment]:
+    task, layout = post.job.task, post.batch.layout
+    run = next(run for run in post.runs if run.index == start.run)
+    recordings = folder.flight_recorder_prefix(
+        folder.output_dir(post.sweep, run, start.first_job_id), start.attempt
+    )
+    defaults = {
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
+        "TORCH_FR_DUMP_TEMP_FILE": inherited.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", str(recordings)),
+        # gloo would advertise whatever the host name resolves to. NCCL chooses better than we could.
+        **({"GLOO_SOCKET_IFNAME": interface} if interface else {}),
+        **(ACCELERATE_ON_CPUS if layout.device == "cpu" and layout.world_size > 1 else {}),
+    }
+    shared = {
+        "MASTER_ADDR": start.master_address,
+        "MASTER_PORT": str(start.master_port),
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": str(layout.world_size),
+        "TORCHELASTIC_RUN_ID": post.sweep.run_id(run),
+        "TORCHELASTIC_RESTART_COUNT": str(start.attempt),
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        # Rank 0 serves the store, so an app that picks its own port or spawns its own workers is served too.
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        **{name: value for name, value in defaults.items() if name not in inherited},
+    }
+    return [
+        Assignment(
+            sweep_dir=str(post.sweep_record.sweep_dir),
+            sweep=post.sweep,
+            code=post.batch.code,
+            run=run,
+            layout=layout,
+            first_job_id=start.first_job_id,
+            attempt=start.attempt,
+            rank=place.rank,
+            notice_s=post.batch.policy.signal_delay_s,
+            scratch_dir=scratch_dir,
+            has_own_log=place.rank != 0 or (post.batch.runs_per_job > 1 and not post.job.is_attended),
+            env={**shared, **place.as_environment(), "ROLE_RANK": str(place.rank)},
+        )
+        for place in placements(layout, task.node_rank, task.local_id)
+    ]

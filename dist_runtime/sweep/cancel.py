@@ -1,0 +1,45 @@
+"""`dist-sweep cancel`: for good, also for a run that is between two jobs or shares its job with others."""
+
+import logging
+from collections.abc import Collection
+
+from dist_runtime.errors import Refusal
+from dist_runtime.scheduler.interface import Unreachable
+from dist_runtime.sweep.status.state import RunView, Survey
+
+log = logging.getLogger(__name__)
+
+
+def cancel(survey: Survey, indices: Collection[int]) -> list[int]:
+    """Returns those of the runs that were live."""
+    chosen = {view.index: view for view in survey.look() if view.index in indices and view.is_live}
+    # Marked first. A job that we have not heard of, such as a successor, then ends by itself.
+    for view in chosen.values():
+        survey.record.run(view.index).cancel(view.plan)
+    views = survey.look(asking=False)
+    shared = {view.job_id for view in views if view.is_live and view.index not in chosen}
+    jobs = {
+        view.job_id: view.submission
+        for view in views
+        if view.index in chosen and view.job_id and view.submission and view.job_id not in shared
+    }
+    try:
+        survey.scheduler.cancel(jobs)
+    except Unreachable as error:
+        raise Refusal(
+            f"The runs are cancelled and their jobs will end themselves, but scancel failed: {error}"
+        ) from None
+    return list(chosen)
+
+
+def await_stops(survey: Survey, indices: Collection[int]) -> None:
+    """A run that was cancelled a moment ago is live until it has saved."""
+
+    def stopping(views: list[RunView]) -> list[int]:
+        live = (view for view in views if view.is_live and view.index in indices)
+        return [view.index for view in live if survey.record.run(view.index).is_cancelled(view.plan)]
+
+    if left := stopping(survey.look(asking=False)):
+        log.info("Waiting for cancelled runs to save and stop: %s", " ".join(map(str, left)))
+        while stopping(survey.look(asking=survey.scheduler.is_due())) and survey.queue is not None:
+            survey.scheduler.pause()

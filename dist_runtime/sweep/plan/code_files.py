@@ -1,0 +1,138 @@
+"""Which files are the app's code and configs."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import dist_runtime
+from dist_runtime.compat.frozen_imports import folder_of_package
+from dist_runtime.record.plan import Code, Replay, Sweep
+
+# Without git, these are code. The second kind may as well be data, and counts only while it is small.
+_SOURCE = {".py", ".pyi", ".yaml", ".yml"}
+_CONFIG = {".toml", ".cfg", ".ini", ".json", ".sh"}
+_SMALL = 100_000
+_CROWDED = 500
+# A folder that holds one of these is an earlier output or an environment.
+_NOT_CODE_IF_IT_HOLDS = {".hydra", ".dist", ".submitit", "multirun.yaml", "pyvenv.cfg", "conda-meta"}
+_NEVER = {".git", ".env", "__pycache__", *_NOT_CODE_IF_IT_HOLDS}
+
+
+def find_code(sweep: Sweep, config_sources: list[Any]) -> Code:
+    """The app's project, and the user's other folders that imports and configs come from."""
+    ours = Path(dist_runtime.__file__).resolve().parents[1]
+    places = [folder_of_package(each.path) if each.schema == "pkg" else each.path for each in config_sources]
+    searched = list(filter(_is_the_users, (Path(place).resolve() for place in places if place)))
+    others = [*(Path(entry).resolve() for entry in (*sys.path, *_editable_packages())), *searched]
+    roots = [path for path in others if _is_the_users(path) and path != ours]
+    if isinstance(sweep.app, Replay) and not _is_installed(home := Path(sweep.app.import_root).resolve()):
+        roots.insert(0, git_top(home) or home)
+    return Code(list(dict.fromkeys(map(str, roots))), list(map(str, searched)))
+
+
+def git_top(folder: Path) -> Path | None:
+    """The top of the repository that the folder is in, unless git ignores the folder."""
+    top = git(folder, "rev-parse", "--show-toplevel")
+    if top is None or git(folder, "check-ignore", "--quiet", ".") is not None:
+        return None
+    return Path(top.removesuffix("\n"))
+
+
+def git(folder: Path, *arguments: str, given: str = "") -> str | None:
+    """What it prints, or None if it fails or is not installed."""
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *arguments], input=os.fsencode(given), capture_output=True
+        )
+    except OSError:
+        return None
+    return os.fsdecode(done.stdout) if done.returncode == 0 else None
+
+
+def config_files(folder: Path, sweep_dir: Path) -> Iterator[Path]:
+    """Whatever git says of them: a config that is left out would change the run in silence."""
+    found = code_files(folder, sweep_dir, heeds_git=False)
+    return (path for path in found if path.suffix in (".yaml", ".yml") or path.is_dir())
+
+
+def code_files(root: Path, sweep_dir: Path, heeds_git: bool = True) -> Iterator[Path]:
+    """Files, and links to folders of code.
+
+    Level by level, so that git is asked once for each, and nothing that it ignores is entered.
+    """
+    has_git = heeds_git and git_top(root) is not None
+    level = [(root, _entries(root))]
+    while level:
+        entries = [entry for _, listed in level for entry in listed if entry.name not in _NEVER]
+        level = []
+        for entry in _unignored(root, entries) if has_git else filter(_may_be_code, entries):
+            path = Path(entry.path)
+            if entry.is_file() or (entry.is_symlink() and _leads_to_code(path)):
+                yield path
+            elif entry.is_dir(follow_symlinks=False) and path != sweep_dir:
+                listed = _entries(path)
+                names = {each.name for each in listed}
+                if names & _NOT_CODE_IF_IT_HOLDS or (not has_git and _is_data(names)):
+                    continue
+                if heeds_git and ".git" in names and git_top(path) == path:
+                    yield from code_files(path, sweep_dir)
+                else:
+                    level.append((path, listed))
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
+
+
+def _unignored(root: Path, entries: list[os.DirEntry[str]]) -> list[os.DirEntry[str]]:
+    # With a leading "./", git does not take a name that begins with a colon for a pattern.
+    named = {f"./{os.path.relpath(entry.path, root)}": entry for entry in entries}
+    ignored = set((git(root, "check-ignore", "--stdin", "-z", given="\0".join(named)) or "").split("\0"))
+    return [entry for name, entry in named.items() if name not in ignored]
+
+
+def _may_be_code(entry: os.DirEntry[str]) -> bool:
+    if entry.name.startswith("."):
+        return False
+    suffix = os.path.splitext(entry.name)[1]
+    if not entry.is_file():
+        return entry.name not in ("node_modules", "site-packages")
+    return suffix in _SOURCE or (suffix in _CONFIG and entry.stat().st_size < _SMALL)
+
+
+def _leads_to_code(link: Path) -> bool:
+    names = {entry.name for entry in _entries(link)}
+    has_code = (
+        any(os.path.splitext(name)[1] in _SOURCE for name in names) and not names & _NOT_CODE_IF_IT_HOLDS
+    )
+    return has_code and not link.parent.is_relative_to(link.resolve())
+
+
+def _is_data(names: set[str]) -> bool:
+    return len(names) > _CROWDED and not any(os.path.splitext(name)[1] in _SOURCE for name in names)
+
+
+def _editable_packages() -> list[str]:
+    """setuptools maps these in an import hook, with no entry in sys.path."""
+    finders = (module for name, module in list(sys.modules.items()) if name.startswith("__editable__"))
+    paths = (Path(path) for finder in finders for path in getattr(finder, "MAPPING", {}).values())
+    return [str(path if path.is_dir() else path.parent) for path in paths]
+
+
+def _is_installed(path: Path) -> bool:
+    prefixes = (Path(prefix, "lib").resolve() for prefix in (sys.prefix, sys.base_prefix))
+    return any(map(path.is_relative_to, prefixes)) or bool(
+        {"site-packages", "dist-packages"} & set(path.parts)
+    )
+
+
+def _is_the_users(path: Path) -> bool:
+    """And not a module of the site's, or the target of `pip install --target`."""
+    is_theirs = path.is_dir() and os.access(path, os.W_OK)
+    return is_theirs and not _is_installed(path) and not any(path.glob("*.dist-info"))

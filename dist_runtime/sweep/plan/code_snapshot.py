@@ -1,0 +1,122 @@
+"""One copy of the app's code and configs, which every run and attempt of a plan uses."""
+
+import itertools
+import os
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from dist_runtime.errors import Refusal
+from dist_runtime.record.plan import Code
+from dist_runtime.sweep.plan import code_files as sources
+
+MAX_BYTES = 200 * 10**6
+MAX_FILES = 20_000
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A snapshot that is known to be within the limits, and is not yet made."""
+
+    code: Code
+    sizes: dict[Path, int]
+    links: set[Path]
+
+    @property
+    def summary(self) -> str:
+        frozen = (
+            f"{len(self.sizes)} file{'s' * (len(self.sizes) != 1)} ({_megabytes(sum(self.sizes.values()))})"
+            if self.code.copy
+            else "not frozen"
+        )
+        commit = (
+            f", commit {self.code.commit[:10]}{' with changes' * self.code.is_dirty}"
+            if self.code.commit
+            else ""
+        )
+        return frozen + commit
+
+    def make(self) -> Code:
+        try:
+            if self.code.copy:  # a private project stays private in a shared sweep folder
+                mode = os.stat(self.code.roots[0]).st_mode if self.code.roots else 0o777
+                Path(self.code.copy).mkdir(mode | 0o700, parents=True)
+            for path in self.sizes:
+                twin = Path(f"{self.code.copy}{path}")
+                twin.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, twin)
+            for link in self.links:
+                twin = Path(f"{self.code.copy}{link}")
+                twin.parent.mkdir(parents=True, exist_ok=True)
+                twin.symlink_to(os.path.relpath(link.resolve(), link.parent))
+        except OSError as error:
+            shutil.rmtree(str(self.code.copy), ignore_errors=True)
+            raise Refusal(
+                f"The code cannot be copied: {error}. Mend that, or set hydra.launcher.snapshot=false."
+            ) from None
+        return self.code
+
+
+def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
+    """With no `copy`, it only notes the commit."""
+    roots, sweep_dir = list(found.roots), sweep_dir.resolve()
+    walks = [sources.code_files(Path(root), sweep_dir) for root in roots]
+    walks += [sources.config_files(Path(folder), sweep_dir) for folder in found.config_dirs]
+    sizes: dict[Path, int] = {}
+    links: set[Path] = set()
+    total = 0
+    for path in itertools.chain.from_iterable(walks if copy else []):
+        if path.is_dir():
+            links.add(path)
+            if (target := str(path.resolve())) not in roots:
+                roots.append(target)
+                walks.append(sources.code_files(Path(target), sweep_dir))
+        elif path not in sizes:
+            sizes[path] = path.stat().st_size
+            total += sizes[path]
+        if total > MAX_BYTES or len(sizes) > MAX_FILES:
+            raise _too_large(sizes)
+    top = sources.git_top(Path(roots[0])) if roots else None
+    commit = sources.git(top, "rev-parse", "HEAD") if top else None
+    is_dirty = top is not None and _is_dirty(top, sizes)
+    code = Code(
+        roots, found.config_dirs, str(copy) if copy else None, commit and commit.strip(), is_dirty, len(sizes)
+    )
+    return Listing(code, sizes, links)
+
+
+def check_whole(code: Code) -> None:
+    """Scratch file systems purge old files, and a run would take today's in place of those."""
+    walked = os.walk(code.copy) if code.copy else []
+    if sum(len(names) for folder, _, names in walked if not folder.endswith("__pycache__")) < code.files:
+        raise Refusal(f"The sweep's copy of the code, {code.copy}, has lost files. Resume with --new-code.")
+
+
+def _is_dirty(top: Path, copied: dict[Path, int]) -> bool:
+    """Untracked outputs are no change to the code."""
+    if sources.git(top, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no"):
+        return True
+    tracked = {
+        top / name for name in (sources.git(top, "ls-files", "-z", "--recurse-submodules") or "").split("\0")
+    }
+    return any(path.is_relative_to(top) and path not in tracked for path in copied)
+
+
+def _too_large(sizes: dict[Path, int]) -> Refusal:
+    if len(sizes) > MAX_FILES:
+        crowded = Counter(path.parent for path in sizes).most_common(5)
+        culprits = [f"{folder} ({count:,} files)" for folder, count in crowded]
+    else:
+        culprits = [f"{path} ({_megabytes(size)})" for path, size in Counter(sizes).most_common(5)]
+    return Refusal(
+        f"The code is too large to freeze: the limit is {_megabytes(MAX_BYTES)} in {MAX_FILES:,} files. The "
+        "largest so far:\n  "
+        + "\n  ".join(culprits)
+        + "\nPut what is not code into .gitignore (it stays usable), "
+        "or set hydra.launcher.snapshot=false."
+    )
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:.0f} kB"

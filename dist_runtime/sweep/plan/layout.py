@@ -1,0 +1,143 @@
+"""How a job is divided into tasks, ranks and GPUs, as pure functions of the settings."""
+
+import re
+
+from msgspec.structs import replace
+
+from dist_runtime.errors import Refusal
+from dist_runtime.record.plan import Layout
+from dist_runtime.sweep.plan.settings import Settings
+
+MAX_RANKS_PER_NODE = 1024
+
+
+def plan_layout(settings: Settings) -> Layout:
+    tasks, gpus = _tasks_and_gpus(settings)
+    ranks, gpus_per_rank = _ranks_on_gpus(settings, gpus) if gpus else _ranks_without_gpus(settings, tasks)
+    if ranks % tasks:
+        what = f"{gpus} GPUs" if ranks == gpus else f"{ranks} ranks"
+        raise Refusal(
+            f"{what} per node do not divide among {tasks} tasks. "
+            f"Set hydra.launcher.tasks_per_node to a divisor of {ranks}."
+        )
+    if ranks > MAX_RANKS_PER_NODE:
+        raise Refusal(
+            f"{ranks} ranks per node is past the limit of {MAX_RANKS_PER_NODE}. Ask for more nodes."
+        )
+    return Layout(
+        nodes=settings.nodes,
+        tasks_per_node=tasks,
+        ranks_per_task=ranks // tasks,
+        gpus_per_rank=gpus_per_rank,
+        device="cuda" if gpus_per_rank and settings.device != "cpu" else "cpu",
+        cpus_per_task=_cpus_per_task(settings, gpus // tasks),
+    )
+
+
+def fit_to_machine(asked: Layout, gpus: int, *, must_use_gpus: bool) -> Layout:
+    """One node's share of a layout, as one task, on the GPUs that are there."""
+    cpus = asked.cpus_per_task and asked.cpus_per_task * asked.tasks_per_node
+    layout = replace(
+        asked, nodes=1, tasks_per_node=1, ranks_per_task=asked.ranks_per_node, cpus_per_task=cpus
+    )
+    if asked.device == "cpu" or gpus == 0:
+        if must_use_gpus:
+            raise Refusal("hydra.launcher.device=cuda, but torch finds no GPU here. Use device=auto or cpu.")
+        return replace(layout, device="cpu", gpus_per_rank=0)
+    per_rank = min(asked.gpus_per_rank, gpus)
+    return replace(layout, gpus_per_rank=per_rank, ranks_per_task=min(asked.ranks_per_node, gpus // per_rank))
+
+
+def describe(layout: Layout) -> str:
+    shape = " x ".join(
+        [
+            _count(layout.nodes, "node"),
+            _count(layout.tasks_per_node, "task"),
+            _count(layout.ranks_per_task, "rank"),
+        ]
+    )
+    if layout.device == "cuda":
+        where = f"{_count(layout.gpus_per_rank, 'GPU')} each"
+    else:
+        where = "on CPUs" + (
+            f" (holding {_count(layout.gpus_per_node, 'GPU')} per node)" * bool(layout.gpus_per_rank)
+        )
+    cpus = f", {_count(layout.cpus_per_task, 'CPU')} per task" if layout.cpus_per_task else ""
+    return f"{shape} = {_count(layout.world_size, 'rank')}, {where}{cpus}"
+
+
+def gres_gpus(gres: str | None) -> int:
+    """The GPUs per node in a `gres` such as `gpu:a100:4,nvme:1`."""
+    entries = [entry.strip().removeprefix("gres/").removeprefix("gres:") for entry in (gres or "").split(",")]
+    total = 0
+    for entry in entries:
+        if entry.partition(":")[0] == "gpu":
+            match = re.fullmatch(r"gpu(?::(?![-\d]+$)[^:]+)?(?::(\d+))?", entry)
+            if match is None:
+                raise Refusal(f"hydra.launcher.gres={gres} is no GPU request. Write gpu:N or gpu:TYPE:N.")
+            total += int(match[1] or 1)
+    return total
+
+
+def _tasks_and_gpus(settings: Settings) -> tuple[int, int]:
+    tasks, per_task = settings.tasks_per_node, settings.gpus_per_task
+    from_gres = gres_gpus(settings.gres)
+    if from_gres and settings.gpus_per_node not in (None, from_gres):
+        raise Refusal(
+            f"hydra.launcher.gpus_per_node={settings.gpus_per_node} contradicts gres={settings.gres}. "
+            "Set only one of them."
+        )
+    gpus = from_gres or settings.gpus_per_node or 0
+    if not per_task:
+        return tasks, gpus
+    if not gpus:
+        return tasks, tasks * per_task
+    if gpus % per_task or tasks not in (1, gpus // per_task):
+        raise Refusal(
+            f"{gpus} GPUs per node do not divide into tasks_per_node={tasks} with gpus_per_task={per_task}. "
+            "Make the GPUs per node their product, or leave one of the three out."
+        )
+    return gpus // per_task, gpus
+
+
+def _ranks_on_gpus(settings: Settings, gpus: int) -> tuple[int, int]:
+    ranks, per_rank = settings.ranks_per_node, settings.gpus_per_rank
+    if ranks and per_rank and ranks * per_rank != gpus:
+        raise Refusal(
+            f"hydra.launcher.ranks_per_node={ranks} with gpus_per_rank={per_rank} needs {ranks * per_rank} "
+            f"GPUs per node, but you ask for {gpus}. Set only one of the two."
+        )
+    key, divisor = ("ranks_per_node", ranks) if ranks else ("gpus_per_rank", per_rank or 1)
+    if gpus % divisor:
+        raise Refusal(
+            f"{gpus} GPUs per node do not divide by hydra.launcher.{key}={divisor}. "
+            f"Set it to a divisor of {gpus}."
+        )
+    return (divisor, gpus // divisor) if ranks else (gpus // divisor, divisor)
+
+
+def _ranks_without_gpus(settings: Settings, tasks: int) -> tuple[int, int]:
+    """`device=cuda` then stands for GPUs that come with the node, on sites that do not schedule them."""
+    is_cuda = settings.device == "cuda"
+    for key in ("cpus_per_gpu", "mem_per_gpu", *(() if is_cuda else ("gpus_per_rank",))):
+        if getattr(settings, key) is not None:
+            raise Refusal(
+                f"hydra.launcher.{key} is set, but no GPUs are asked for. Set gpus_per_node, or {key}=null."
+            )
+    return settings.ranks_per_node or tasks, (settings.gpus_per_rank or 1) if is_cuda else 0
+
+
+def _cpus_per_task(settings: Settings, gpus_per_task: int) -> int | None:
+    if settings.cpus_per_gpu is None:
+        return settings.cpus_per_task
+    cpus = settings.cpus_per_gpu * gpus_per_task
+    if settings.cpus_per_task not in (None, cpus):
+        raise Refusal(
+            f"hydra.launcher.cpus_per_gpu={settings.cpus_per_gpu} makes {cpus} CPUs per task, which "
+            f"contradicts cpus_per_task={settings.cpus_per_task}. Set only one of them."
+        )
+    return cpus
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

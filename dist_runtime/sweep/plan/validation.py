@@ -1,0 +1,167 @@
+"""From what the user wrote under `hydra.launcher` to settings that make sense, or a refusal."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from dist_runtime.errors import Refusal
+from dist_runtime.sweep.plan.settings import Settings
+from dist_runtime.system.hostlist import expand_hosts
+
+_LEAST = {
+    "nodes": 1, "tasks_per_node": 1, "ranks_per_node": 1, "gpus_per_rank": 1, "cpus_per_task": 1,
+    "cpus_per_gpu": 1, "array_parallelism": 1, "rendezvous_timeout_s": 1, "timeout_min": 0,
+    "gpus_per_node": 0, "gpus_per_task": 0, "mem_gb": 0, "signal_delay_s": 0, "max_num_timeout": 0,
+    "max_restarts": 0, "hang_timeout_s": 1, "runs_per_job": 1,
+}  # fmt: skip
+_BINDING = re.compile(r"(?i)(cpu|mem)[-_]bind|\b(numactl|taskset|hwloc-bind)\b")
+_MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
+
+# sbatch options that shape the layout. Given in additional_parameters, they count as these keys.
+_SHAPING = {
+    "nodes": "nodes",
+    "ntasks-per-node": "tasks_per_node",
+    "cpus-per-task": "cpus_per_task",
+    "cpus-per-gpu": "cpus_per_gpu",
+    "gpus-per-node": "gpus_per_node",
+    "gpus-per-task": "gpus_per_task",
+}
+_RESERVED = {
+    "array": "the sweep is the array; see array_parallelism",
+    "wrap": "see setup and teardown",
+    "ntasks": "set nodes and tasks_per_node",
+    "gpus": "set nodes and gpus_per_node, or gres=gpu:TYPE:N for a type",
+}
+
+
+def parse_settings(keys: dict[str, Any]) -> Settings:
+    if problem := next(filter(None, map(why_unknown, keys)), None):
+        raise Refusal(problem)
+    try:
+        settings = msgspec.convert(_fold_in_shaping_options(keys), Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refusal(f"{str(error).replace('$.', 'hydra.launcher.')}. Give a value of that type.") from None
+    for key, least in _LEAST.items():
+        if (value := getattr(settings, key)) is not None and not value >= least:
+            raise Refusal(f"hydra.launcher.{key}={value} is too small. Set it to {least} or more.")
+    if settings.device not in ("auto", "cpu", "cuda"):
+        raise Refusal(f"hydra.launcher.device={settings.device} is unknown. Use auto, cpu or cuda.")
+    _check_memory(settings)
+    _check_hosts(settings)
+    return settings
+
+
+def master_ports(settings: Settings) -> tuple[int, int] | None:
+    if settings.master_port is None:
+        return None
+    match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", str(settings.master_port))
+    low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 0 < low <= high < 65536:
+        raise Refusal(
+            f"hydra.launcher.master_port={settings.master_port} is no port. Give one from 1 to 65535, "
+            "a range such as 29500-29599, or null for any free port."
+        )
+    return low, high
+
+
+def preloaded(settings: Settings) -> list[str] | None:
+    value = settings.preload
+    if isinstance(value, bool):
+        return [] if value else None
+    names = value if isinstance(value, list) else [value]
+    if not all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names):
+        raise Refusal(f"hydra.launcher.preload={value} names no modules. Give true, false or a list of them.")
+    return names
+
+
+def host_text(value: object) -> str | None:
+    """`exclude` or `nodelist` in SLURM's notation."""
+    return (",".join(map(str, value)) if isinstance(value, list) else str(value or "")) or None
+
+
+def why_unknown(key: str) -> str | None:
+    known = [field.name for field in dataclasses.fields(Settings)]
+    if key in known:
+        return None
+    guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(key, known, n=1))
+    return (
+        f"hydra.launcher.{key} is not a launcher key. {guess}"
+        f"For an sbatch option, write +hydra.launcher.additional_parameters.{key}=VALUE."
+    )
+
+
+def has_own_binding(settings: Settings, env: Mapping[str, str]) -> bool:
+    """Whether the user says on which CPUs tasks run. Inside a job, that looks like SLURM's default."""
+    inherited = [] if "SLURM_JOB_ID" in env else [name for name in env if name.startswith("SLURM_")]
+    words = [*(settings.srun_args or []), *(settings.setup or []), settings.python or "", *inherited]
+    return any(_BINDING.search(word) for word in [*words, *settings.additional_parameters])
+
+
+def _fold_in_shaping_options(keys: dict[str, Any]) -> dict[str, Any]:
+    folded, options = dict(keys), dict[str, object]()
+    for name, value in (keys.get("additional_parameters") or {}).items():
+        option = str(name).replace("_", "-").lstrip("-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]*", option):
+            raise Refusal(
+                f"{name!r} in additional_parameters is no sbatch option. Use a long name, like mail-type."
+            )
+        if value is None:  # it removes the option, whatever would set it
+            options[option] = None
+        elif option in _RESERVED:
+            raise Refusal(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
+        elif option == "gpus-per-node" and ":" in str(value):
+            folded["gres"] = ",".join(filter(None, [folded.get("gres"), f"gpu:{value}"]))
+        elif option in _SHAPING:
+            folded[_SHAPING[option]] = value
+        elif option in ("gres", "mem", "mem-per-cpu", "mem-per-gpu", "nodelist", "exclude"):
+            if option == "mem":
+                folded["mem_gb"] = None
+            folded[option.replace("-", "_")] = str(value)
+        else:
+            options[option] = value
+    # Hydra 1.4's stock config allows null here.
+    return {
+        **folded,
+        "tasks_per_node": _or_one(folded.get("tasks_per_node")),
+        "additional_parameters": options,
+    }
+
+
+def _or_one(value: object) -> object:
+    return 1 if value is None else value
+
+
+def _check_memory(settings: Settings) -> None:
+    given = [key for key in ("mem_gb", *_MEMORY) if getattr(settings, key) is not None]
+    if len(given) > 1:
+        raise Refusal(
+            f"hydra.launcher.{given[0]} and {given[1]} both set the memory. Set one of them to null."
+        )
+    for key in _MEMORY:
+        if (value := getattr(settings, key)) is not None and not re.fullmatch(r"(?i)\d+([KMGT]B?)?", value):
+            raise Refusal(f"hydra.launcher.{key}={value} is no amount of memory. Write it as 4000M or 64G.")
+
+
+def _check_hosts(settings: Settings) -> None:
+    wanted, excluded = _hosts(settings, "nodelist"), _hosts(settings, "exclude")
+    if wanted and len(wanted) < settings.nodes:
+        raise Refusal(
+            f"hydra.launcher.nodelist names {len(wanted)} of the {settings.nodes} nodes that you ask for. "
+            "Name more, lower hydra.launcher.nodes, or use exclude instead."
+        )
+    if both := sorted(set(wanted) & set(excluded)):
+        raise Refusal(f"{both[0]} is in hydra.launcher.nodelist and in exclude. Take it out of one.")
+
+
+def _hosts(settings: Settings, key: str) -> list[str]:
+    text = host_text(getattr(settings, key))
+    if text is None or "/" in text:  # SLURM takes a path for a file of names
+        return []
+    try:
+        return expand_hosts(text)
+    except ValueError as error:
+        raise Refusal(f"hydra.launcher.{key}={text[:200]!r} cannot be used: {error}.") from None

@@ -1,0 +1,104 @@
+"""Runs as words and as a table. What users wrote is never read as markup or as a terminal's codes."""
+
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from dist_runtime.sweep.status.state import RunView
+
+_STYLES = {
+    "completed": "green",
+    "running": "cyan",
+    "pending": "yellow",
+    "failed": "red",
+    "cancelled": "magenta",
+}
+_FIRST_SHOWN = ("failed", "running", "cancelled", "completed", "pending")
+
+
+def printable(text: str) -> str:
+    """Newlines stay."""
+    text = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda odd: ascii(odd[0])[1:-1], text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def runs(count: int) -> str:
+    return f"{count} run{'s' * (count != 1)}"
+
+
+def counts(views: Sequence[RunView]) -> str:
+    found = Counter[str](view.state for view in views)
+    states = ", ".join(f"{found[state]} {state}" for state in _STYLES if state in found)
+    return runs(len(views)) + (f": {states}" if states else "")
+
+
+def explain(view: RunView, *, in_full: bool) -> str:
+    """Why a run is where it is: the cause first."""
+    last = view.last
+    cause = "" if last is None or last.failure is None else last.account if in_full else last.failure.headline
+    return ("\n" if in_full else "; ").join(filter(None, [cause, view.reason]))
+
+
+def result_text(view: RunView) -> str:
+    result = view.result
+    if isinstance(result, float):
+        return f"{result:.6g}"
+    return (
+        ""
+        if result is None
+        else result
+        if isinstance(result, str)
+        else json.dumps(result, ensure_ascii=False)
+    )
+
+
+def step_of(view: RunView) -> int | None:
+    return next((attempt.steps.last for attempt in reversed(view.attempts) if attempt.steps), None)
+
+
+def table(views: Sequence[RunView], most_rows: int) -> Table:
+    shown = views
+    if len(views) > most_rows:
+        chosen = sorted(views, key=lambda view: _FIRST_SHOWN.index(view.state))[:most_rows]
+        shown = sorted(chosen, key=lambda view: view.index)
+    hidden = f" ({len(views) - len(shown)} not shown)" if len(shown) < len(views) else ""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    grid.caption, grid.caption_justify, grid.caption_style = counts(views) + hidden, "left", "bold"
+    for name in ("run", "overrides", "state", "nodes", "attempt", "step", "result"):
+        is_number = name in ("run", "attempt", "step")
+        grid.add_column(name, justify="right" if is_number else "left", no_wrap=is_number or name == "state")
+    for view in shown:
+        grid.add_row(*_cells(view))
+    return grid
+
+
+def _cells(view: RunView) -> list[Text]:
+    hosts = view.last.hosts if view.last and view.state != "pending" else []
+    nodes = ",".join(hosts) if len(hosts) < 3 else f"{hosts[0]} +{len(hosts) - 1}"
+    step = step_of(view)
+    if view.state == "completed":
+        outcome = _line(result_text(view))
+    elif view.state == "running":
+        outcome = _line(view.last.warning if view.last else "", "dim")
+    else:
+        outcome = _line(view.reason if view.is_live else explain(view, in_full=False), "dim")
+    return [
+        Text(str(view.index)),
+        _line(" ".join(view.run.overrides)),
+        Text(view.state, _STYLES[view.state]),
+        _line(nodes),
+        Text(str(len(view.attempts) - 1) if view.attempts else ""),
+        Text("" if step is None else str(step)),
+        outcome,
+    ]
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(printable(text[:300]).replace("\n", " "), style, no_wrap=True, overflow="ellipsis")

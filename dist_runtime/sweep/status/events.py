@@ -1,0 +1,84 @@
+"""What is worth telling about a sweep since it was last looked at. It does no I/O."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.state import RunView
+
+MANY_RUNS = 50
+
+_NEVER_LIFTS = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config|Inactive)|DependencyNeverSatisfied|BadConstraints|JobHeld|held"
+    r"|Invalid|Max\w+Per(Job|Node)|(QOS|Account)NotAllowed"
+)
+
+
+class News:
+    def __init__(self, *, tells_routine: bool, tells_restarts: bool) -> None:
+        self._tells_routine, self._tells_restarts = tells_routine, tells_restarts
+        self._seen: dict[int, RunView] = {}
+        self._told: set[str] = set()
+
+    def since_last(self, views: Sequence[RunView]) -> Iterator[tuple[int, str]]:
+        """Each with its logging level."""
+        for view in views:
+            before = self._seen.get(view.index)
+            self._seen[view.index] = view
+            if view is not before:
+                for level, text in self._of_run(view, before):
+                    if level > logging.INFO or (self._tells_routine and len(views) <= MANY_RUNS):
+                        yield level, display.printable(f"Run #{view.index} {text}")
+
+    def _of_run(self, view: RunView, before: RunView | None) -> Iterator[tuple[int, str]]:
+        last = view.last
+        if self._tells_restarts:
+            yield from self._of_attempts(view, before)
+        if view.state == "pending" and _NEVER_LIFTS.search(view.reason) and self._is_new(view.reason):
+            yield (
+                logging.WARNING,
+                f"is pending for {view.reason}, which waiting will not lift: scontrol show job {view.job_id}",
+            )
+        elif before is not None and (before.state, before.reason) == (view.state, view.reason):
+            return
+        elif view.state == "running" and last is not None and last.ended_by is None and self._tells_restarts:
+            yield logging.INFO, f"running on {', '.join(last.hosts[:4])}{', ...' * (len(last.hosts) > 4)}"
+        elif view.state == "pending" and view.reason:
+            yield logging.INFO, f"pending: {view.reason}"
+        elif view.state == "completed":
+            result, fallout = display.result_text(view)[:200], last.fallout if last else ""
+            text = "completed" + f": {result}" * bool(result) + f" ({fallout})" * bool(fallout)
+            yield logging.WARNING if fallout else logging.INFO, text
+        elif not view.is_live:
+            cause = last.failure.what if last and last.failure else view.reason
+            level = logging.ERROR if view.state == "failed" else logging.INFO
+            yield level, f"{view.state}: {display.explain(view, in_full=self._is_new(cause))}"
+
+    def _of_attempts(self, view: RunView, before: RunView | None) -> Iterator[tuple[int, str]]:
+        known = sum(attempt.ended_by is not None for attempt in before.attempts) if before else 0
+        for number, attempt in list(enumerate(view.attempts))[known:]:
+            if attempt.plan != view.plan:
+                continue
+            if attempt.warning and self._is_new(attempt.warning):
+                yield logging.WARNING, f"is slow, or hangs. {attempt.warning}"
+            if attempt.ended_by is None or (attempt is view.last and not view.is_live):
+                continue
+            if attempt.failure is None:
+                yield (
+                    logging.INFO,
+                    f"goes on after a {attempt.ended_by.replace('_', ' ')} in attempt {number}",
+                )
+            else:
+                text = (
+                    attempt.account
+                    if self._is_new(f"once {attempt.failure.what}")
+                    else attempt.failure.headline
+                )
+                yield logging.WARNING, f"goes on after attempt {number}: {text}"
+
+    def _is_new(self, text: str) -> bool:
+        """The same traceback from a hundred runs is shown once."""
+        is_new = text not in self._told
+        self._told.add(text)
+        return is_new

@@ -1,0 +1,245 @@
+"""Where every run of a sweep stands: by its record, and by the scheduler for jobs that say nothing."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.plan import Author, Batch, Group, Plan, Run, Submission
+from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
+from dist_runtime.scheduler.interface import Queued, Scheduler, Unreachable
+from dist_runtime.scheduler.local import LocalScheduler
+from dist_runtime.scheduler.logs import LogFolder
+from dist_runtime.scheduler.slurm import SlurmScheduler
+from dist_runtime.system import files, processes
+
+T = TypeVar("T")
+
+_LONGEST_SBATCH_S = 600
+
+
+@dataclass(frozen=True)
+class RunView:
+    run: Run
+    plan: int
+    state: State = "pending"
+    reason: str = ""
+    batch: Batch | None = None  # None until it is submitted
+    submission: Submission | None = None
+    job_id: str | None = None
+    status: RunStatus | None = None
+    is_damaged: bool = False
+
+    @property
+    def index(self) -> int:
+        return self.run.index
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running")
+
+    @property
+    def is_unsubmitted(self) -> bool:
+        return self.is_live and self.batch is None and self.job_id is None
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return self.status.attempts if self.status else []
+
+    @property
+    def last(self) -> Attempt | None:
+        """The latest attempt since the run was last submitted."""
+        return self.attempts[-1] if self.attempts and self.attempts[-1].plan == self.plan else None
+
+    def ending_of(self, attempt: Attempt) -> EndedBy | None:
+        """Also for an attempt that went down with its job, which nobody has closed."""
+        if attempt.ended_by is not None or (self.state == "running" and attempt is self.last):
+            return attempt.ended_by
+        return "cancelled" if self.state == "cancelled" else attempt.omen or "node_failure"
+
+    @property
+    def result(self) -> object:
+        return self.status.result if self.status else None
+
+    @property
+    def first_job_id(self) -> str:
+        return self.status.first_job_id if self.status else self.job_id or "none"
+
+
+class Survey:
+    """It reads again only what can have changed, so that watching stays cheap for any size."""
+
+    def __init__(self, record: SweepRecord, *, is_local: bool) -> None:
+        self.record, self.is_local = record, is_local
+        self.scheduler: Scheduler = LocalScheduler() if is_local else SlurmScheduler()
+        self.plans: dict[int, Plan] = {}
+        self.batches: dict[int, tuple[Batch, Submission | None]] = {}
+        self.problems: dict[Path, str] = {}
+        self.queue: dict[str, Queued] | None = None  # as last seen; None if the scheduler did not answer
+        self._groups: dict[tuple[int, int], Group] = {}
+        self._placed: dict[int, RunView] = {}
+        self._settled: dict[int, RunView] = {}
+        self._attempts_when_asked: dict[int, int] = {}
+
+    def group_of(self, view: RunView) -> Group:
+        return self._groups[view.plan, view.index]
+
+    def look(self, *, asking: bool = True, about_all: bool = False) -> list[RunView]:
+        """By index. With `about_all`, `queue` also has the jobs of runs that have ended."""
+        self._read_plans_and_batches()
+        started = set(self.record.numbers("runs"))
+        views = [
+            self._settled.get(index) or self._read(view, index in started)
+            for index, view in self._placed.items()
+        ]
+        if asking:
+            jobs = {
+                view.job_id: (view.batch, view.submission)
+                for view in views
+                if view.job_id and view.batch and view.submission and (view.is_live or about_all)
+            }
+            self.queue = self.scheduler.look(jobs) if jobs else {}
+            self._attempts_when_asked = {view.index: len(view.attempts) for view in views}
+        views = [self._judge(view, is_fresh=asking) if view.is_live else view for view in views]
+        self._settled = {view.index: view for view in views if not view.is_live}
+        return views
+
+    def _read_plans_and_batches(self) -> None:
+        before = len(self.plans), {number: sent for number, (_, sent) in self.batches.items()}
+        for number in set(self.record.numbers("plans")) - self.plans.keys():
+            if plan := self._tolerating(self.record.plan_file(number), lambda path: files.read(path, Plan)):
+                self.plans[number] = plan
+        self.batches = {number: pair for number, pair in self.batches.items() if pair[1] is not None}
+        for number in set(self.record.numbers("batches")) - self.batches.keys():
+            if batch := self._tolerating(
+                self.record.batch_file(number), lambda path: files.read(path, Batch)
+            ):
+                self._take_batch(batch)
+        if before != (len(self.plans), {number: sent for number, (_, sent) in self.batches.items()}):
+            self._place()
+
+    def _take_batch(self, batch: Batch) -> None:
+        """One with no answer on record is being submitted, or its author was killed around its sbatch."""
+        is_in_hand = _is_at_work(
+            batch.author
+        )  # asked first: once it is gone, it has written all that it will
+        path = self.record.submission_file(batch.number)
+        sent = self._tolerating(path, lambda path: files.read(path, Submission))
+        if sent is None and not is_in_hand:
+            try:
+                sent = self.scheduler.find(
+                    self.record.script_file(batch.number), batch.author.uid
+                ) or self._trace(batch)
+            except Unreachable:
+                is_in_hand = True
+            if sent is not None:
+                self.problems.pop(path, None)
+        if sent is not None or is_in_hand:
+            self.batches[batch.number] = batch, sent
+
+    def _trace(self, batch: Batch) -> Submission | None:
+        """A job that has left the queue, by the runs that it claimed."""
+        owners = (self.record.run(run.index).owner(batch.plan) for run in batch.runs)
+        return next((Submission(owner.partition("_")[0]) for owner in owners if owner), None)
+
+    def _place(self) -> None:
+        groups = [(plan.number, group) for plan in self.plans.values() for group in plan.groups]
+        self._groups = {(number, run.index): group for number, group in groups for run in group.runs}
+        claims = [
+            RunView(run, number, reason="not submitted yet") for number, group in groups for run in group.runs
+        ]
+        for _, (batch, sent) in sorted(self.batches.items()):
+            for place, run in enumerate(batch.runs):
+                job_id = batch.job_id(sent, place // batch.runs_per_job) if sent else None
+                claims.append(
+                    RunView(
+                        run, batch.plan, "pending", "" if sent else "being submitted", batch, sent, job_id
+                    )
+                )
+        self._placed = {view.index: view for view in sorted(claims, key=lambda view: (view.index, view.plan))}
+        self._settled = {
+            index: view for index, view in self._settled.items() if view.plan == self._placed[index].plan
+        }
+
+    def _read(self, view: RunView, has_record: bool = True) -> RunView:
+        if not has_record:
+            return view
+        record = self.record.run(view.index)
+        try:
+            status = record.read_status()
+            is_withdrawn = not (status and status.state == "completed") and record.is_cancelled(view.plan)
+        except files.DamagedRecord as error:
+            return replace(view, reason=str(error), is_damaged=True)
+        except OSError as error:  # NFS answers ESTALE for a file that is being replaced
+            return replace(
+                view, reason=f"its record cannot be read just now: {error.strerror}", submission=None
+            )
+        view = replace(view, status=status)
+        if status is not None and (status.plan >= view.plan or status.state == "completed"):
+            view = replace(view, state=status.state, reason=status.reason, job_id=status.job_id)
+        return (
+            replace(view, state="cancelled", reason="it was cancelled")
+            if is_withdrawn and view.state == "pending"
+            else view
+        )
+
+    def _judge(self, view: RunView, is_fresh: bool) -> RunView:
+        if view.job_id is None or view.submission is None or self.queue is None:
+            return view
+        queued = self.queue.get(view.job_id)
+        if queued is not None and not queued.is_over:
+            is_outdated = len(view.attempts) != self._attempts_when_asked.get(view.index)
+            return view if is_outdated else _waiting(view, queued)
+        if not is_fresh:
+            return view
+        # Whatever a job that was over by then has written, we read now.
+        again = self._read(self._placed[view.index])
+        if not again.is_live or again.job_id != view.job_id or again.submission is None:
+            return again
+        return _abandoned(again, queued, self.record.run(view.index).is_cancelled(view.plan))
+
+    def _tolerating(self, path: Path, read: Callable[[Path], T]) -> T | None:
+        self.problems.pop(path, None)
+        with contextlib.suppress(FileNotFoundError):
+            try:
+                return read(path)
+            except files.DamagedRecord as error:
+                self.problems[path] = str(error)
+        return None
+
+
+def _is_at_work(author: Author) -> bool:
+    if author.host == socket.gethostname():
+        return processes.lives_since(author.pid, author.at)
+    return time.time() - author.at < _LONGEST_SBATCH_S
+
+
+def _waiting(view: RunView, queued: Queued) -> RunView:
+    if view.is_damaged or queued.state != "PENDING" or not queued.reason:
+        return view
+    return replace(view, state="pending", reason=queued.reason)
+
+
+def _abandoned(view: RunView, queued: Queued | None, is_withdrawn: bool) -> RunView:
+    if view.is_damaged:
+        return replace(view, state="failed")
+    if is_withdrawn or (queued is not None and queued.state == "CANCELLED"):
+        return replace(view, state="cancelled", reason=f"job {view.job_id} was cancelled")
+    how = (
+        "is gone"
+        if queued is None
+        else f"ended as {queued.state}"
+        if queued.state.isupper()
+        else queued.state
+    )
+    logs = view.batch and view.batch.logs
+    last_words = LogFolder(Path(logs[0]), logs[1]).last_words(str(view.job_id)) if logs else ""
+    before = f" (before that, {view.reason})" if view.reason else ""
+    more = f" Its logs end with:\n{last_words}" if last_words else ""
+    if not last_words and not view.attempts and "FAILED" in how:
+        more = " It wrote no log. Is the sweep folder on a file system that the nodes share?"
+    return replace(view, state="failed", reason=f"job {view.job_id} {how} and left no result{before}.{more}")

@@ -1,0 +1,1 @@
+"""Turns planned runs into jobs, on SLURM or on this machine."""

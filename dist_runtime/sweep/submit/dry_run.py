@@ -1,0 +1,62 @@
+"""`dry_run=true`: what a sweep would do, and what can be known to go wrong, with nothing submitted."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from dist_runtime.errors import Refusal
+from dist_runtime.record.plan import Code, Group, Run
+from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
+from dist_runtime.sweep.plan.planner import Planner, as_current
+from dist_runtime.sweep.plan.validation import parse_settings
+from dist_runtime.sweep.status.display import printable
+from dist_runtime.sweep.submit import submitter as feeder
+from dist_runtime.sweep.submit.targets import Target
+
+
+def rehearse(planner: Planner, target: Target, groups: list[Group], code: Code) -> None:
+    """Prints as it goes, and raises Refusal at the end if anything is wrong."""
+    problems, warnings = list[str](), list[str]()
+    for group in groups:
+        summary = target.shape(parse_settings(group.keys)).summary
+        for run in group.runs:
+            print(printable(f"Run #{run.index} ({' '.join(run.overrides)}): {summary}"))
+            problems += [f"Run #{run.index}: {problem}" for problem in _config_problems(planner, run)]
+        if script := feeder.prepare(target, group, code, jobs=len(group.runs)).script:
+            print(f"\n{printable(script)}")
+            first_job = feeder.prepare(target, group, code)
+            warnings += filter(None, [first_job.warning()])
+            try:
+                print(f"sbatch --test-only: {first_job.rehearse()}\n")
+            except AtLimit as limit:
+                print(f"sbatch --test-only: the runs would wait for room under {limit}\n")
+            except (Refusal, ArrayTooLong, Unreachable) as error:
+                problems.append(str(error))
+    for warning in warnings:
+        print(warning)
+    if problems:
+        raise Refusal(printable("\n".join(["The dry run found problems, and submitted nothing:", *problems])))
+    print(f"The dry run found no {'other ' * bool(warnings)}problem, and submitted nothing.")
+
+
+def _config_problems(planner: Planner, run: Run) -> list[str]:
+    config = planner.compose(run.overrides, run.index)
+    config.hydra.runtime.output_dir = f"{run.sweep_dir}/{run.subdir}"
+    with as_current(config):
+        return list(_unresolved(config, "", skip="hydra"))
+
+
+def _unresolved(node: DictConfig | ListConfig, prefix: str, skip: str = "") -> Iterator[str]:
+    keys: Any = [key for key in node if key != skip] if isinstance(node, DictConfig) else range(len(node))
+    for key in keys:
+        try:
+            value = node[key]
+        except MissingMandatoryValue:
+            yield f"{prefix}{key!s} is missing (???)"
+        except OmegaConfBaseException as error:
+            yield f"{prefix}{key!s} does not resolve: {str(error).splitlines()[0]}"
+        else:
+            if isinstance(value, DictConfig | ListConfig) and value._get_parent() is node:
+                yield from _unresolved(value, f"{prefix}{key!s}.")

@@ -1,0 +1,134 @@
+"""Submitting a sweep's runs, in arrays that the site takes and as fast as it has room.
+
+A batch is on record before its sbatch, and the answer after it. Whoever finds the first without the second
+looks for the script in the queue, so a kill in between leaves neither an orphan nor a duplicate.
+"""
+
+import contextlib
+import logging
+import os
+import socket
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from dist_runtime.errors import Refusal
+from dist_runtime.record.plan import Author, Batch, Code, Group, Run, Submission, Sweep
+from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
+from dist_runtime.sweep.plan.settings import Settings
+from dist_runtime.sweep.plan.validation import parse_settings
+from dist_runtime.sweep.status.state import RunView, Survey
+from dist_runtime.sweep.submit.targets import Prepared, Target, target_of
+from dist_runtime.system import files
+
+log = logging.getLogger(__name__)
+
+_PAUSES_S = (1, 2, 4, 8, 15)
+
+
+def prepare(target: Target, group: Group, code: Code, jobs: int = 1) -> Prepared:
+    """A group's first jobs as a batch that is never submitted. It refuses what the real one would."""
+    settings = parse_settings(group.keys)
+    runs = group.runs[: jobs * settings.runs_per_job]
+    return target.prepare(settings, _draft(target, settings, runs, 0, 0, code), settings.array_parallelism)
+
+
+class Feeder:
+    def __init__(self, survey: Survey, sweep: Sweep) -> None:
+        self.survey, self.sweep, self._record = survey, sweep, survey.record
+        self.target = target_of(survey.record, sweep, survey.scheduler)
+        self._longest_array = self._room = sys.maxsize
+        self._number = 0
+        self.submitted: list[Submission] = []
+        self.in_doubt: Prepared | None = None  # its sbatch may or may not have made a job
+        self.held_by = ""  # why some runs are left
+
+    def feed(self, room: int = sys.maxsize, only: Collection[int] | None = None) -> None:
+        """Submit the runs that are not. `room` is a guess at how many more jobs the site takes."""
+        next_number = max(self._record.numbers("batches"), default=-1) + 1  # first, so that a rival collides
+        views = self.survey.look(asking=False)
+        left = [view for view in views if view.is_unsubmitted and (only is None or view.index in only)]
+        if left and self.survey.problems:
+            raise Refusal(
+                f"Nothing is submitted, since it could double a run: {min(self.survey.problems.values())}"
+            )
+        self._number, self._room, self.held_by = next_number, room, ""
+        groups: dict[int, list[RunView]] = defaultdict(list)
+        for view in left:
+            groups[id(self.survey.group_of(view))].append(view)
+        try:
+            if self.in_doubt is not None:
+                with contextlib.suppress(ArrayTooLong):  # its runs come back as not submitted
+                    self._conclude(self.in_doubt, self._insist)
+            for members in groups.values():
+                self._feed_group(members)
+        except AtLimit as limit:
+            self.held_by = f"the site's limit {limit}"
+        except Unreachable as error:
+            self.held_by = f"a controller that does not answer ({error})"
+        except FileExistsError:
+            self.held_by = "another process, which is submitting them"
+
+    def _feed_group(self, views: list[RunView]) -> None:
+        group, plan = self.survey.group_of(views[0]), self.survey.plans[views[0].plan]
+        settings = parse_settings(group.keys)
+        if settings.additional_parameters.get("array", True) is None:
+            self._longest_array = 1
+        runs, done = [view.run for view in views], 0
+        while done < len(runs):
+            some = runs[done : done + min(self._room, self._longest_array) * settings.runs_per_job]
+            draft = _draft(self.target, settings, some, self._number, plan.number, plan.code)
+            share = max(1, settings.array_parallelism * len(some) // len(runs))
+            try:
+                self._submit(self.target.prepare(settings, draft, share))
+                done += len(some)
+            except ArrayTooLong as limit:
+                self._longest_array = limit.most if limit.most < draft.jobs else draft.jobs // 2
+            except AtLimit:
+                if draft.jobs == 1:
+                    raise
+                self._room = draft.jobs // 2
+
+    def _submit(self, prepared: Prepared) -> None:
+        files.write(self._record.batch_file(prepared.batch.number), prepared.batch, exclusive=True)
+        try:
+            self._conclude(prepared, lambda _: prepared.submit())
+        except Unreachable as error:
+            log.warning("sbatch failed, which may pass: %s", error)
+            self._conclude(prepared, self._insist)
+        self._number += 1
+
+    def _conclude(self, prepared: Prepared, submit: Callable[[Prepared], Submission]) -> None:
+        number, self.in_doubt = prepared.batch.number, prepared
+        try:
+            submission = submit(prepared)
+        except (AtLimit, ArrayTooLong, Refusal):
+            self.in_doubt = None
+            for path in (self._record.script_file(number), self._record.batch_file(number)):
+                path.unlink(missing_ok=True)
+            raise
+        self.in_doubt = None
+        files.write(self._record.submission_file(number), submission)
+        self.submitted.append(submission)
+
+    def _insist(self, prepared: Prepared) -> Submission:
+        """After a timeout the job may exist, so only an answer from the queue allows another try."""
+
+        def again() -> Submission:
+            script = self._record.script_file(prepared.batch.number)
+            return self.survey.scheduler.find(script, os.getuid()) or prepared.submit()
+
+        for pause_s in _PAUSES_S:
+            time.sleep(pause_s)
+            with contextlib.suppress(Unreachable):
+                return again()
+        return again()
+
+
+def _draft(target: Target, settings: Settings, runs: list[Run], number: int, plan: int, code: Code) -> Batch:
+    shape, author = (
+        target.shape(settings),
+        Author(socket.gethostname(), os.getuid(), os.getpid(), time.time()),
+    )
+    return Batch(number, plan, author, code, shape.layout, shape.policy, settings.runs_per_job, runs)

@@ -1,0 +1,152 @@
+"""What differs between `dist_slurm` and `dist_local`: the layout that is used, and how a batch starts."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from dist_runtime.errors import Refusal
+from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
+from dist_runtime.scheduler import script
+from dist_runtime.scheduler.interface import Scheduler
+from dist_runtime.scheduler.local import LocalScheduler
+from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm, time_limit_warning
+from dist_runtime.sweep.plan import layout
+from dist_runtime.sweep.plan import validation as checks
+from dist_runtime.sweep.plan.settings import Settings
+from dist_runtime.sweep.submit import sbatch_request as request
+from dist_runtime.system import processes
+
+_LEAST_COUNTING_S = 60  # it includes the import of torch
+
+
+@dataclass(frozen=True)
+class Shape:
+    layout: Layout
+    policy: Policy
+    summary: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A batch that has passed every check of ours. `rehearse` returns what the scheduler thinks of it."""
+
+    batch: Batch
+    script: str
+    submit: Callable[[], Submission]
+    rehearse: Callable[[], str]
+    warning: Callable[[], str] = str
+
+
+class Target(Protocol):
+    def shape(self, settings: Settings) -> Shape: ...
+
+    def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared: ...
+
+
+def target_of(record: SweepRecord, sweep: Sweep, scheduler: Scheduler) -> Target:
+    if isinstance(scheduler, LocalScheduler):
+        return LocalTarget(record, sweep, scheduler)
+    assert isinstance(scheduler, SlurmScheduler)
+    return SlurmTarget(record, sweep, scheduler)
+
+
+class SlurmTarget:
+    def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: SlurmScheduler) -> None:
+        self._record, self._sweep, self._scheduler = record, sweep, scheduler
+
+    def shape(self, settings: Settings) -> Shape:
+        asked = layout.plan_layout(settings)
+        require_slurm()
+        return Shape(asked, _policy(settings), layout.describe(asked))
+
+    def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
+        place = request.Place(self._record, self._sweep.cwd, self._sweep.executable)
+        array = (batch.jobs, at_once)
+        asked = request.make_request(settings, batch.layout, array, place, _arguments(self._record, batch))
+
+        def rehearse() -> str:
+            with tempfile.TemporaryDirectory() as folder:
+                return self._scheduler.rehearse(asked, Path(folder, "rehearsal.sh"))
+
+        return Prepared(
+            replace(
+                batch,
+                sbatch_arguments=script.sbatch_arguments(asked),
+                exclude=checks.host_text(settings.exclude),
+                logs=(str(asked.logs.base), asked.logs.pattern),
+            ),
+            script.render(asked),
+            functools.partial(self._scheduler.submit, asked, self._record.script_file(batch.number)),
+            rehearse,
+            functools.partial(time_limit_warning, asked),
+        )
+
+
+class LocalTarget:
+    def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: LocalScheduler) -> None:
+        self._record, self._sweep, self._scheduler = record, sweep, scheduler
+
+    def shape(self, settings: Settings) -> Shape:
+        asked = layout.plan_layout(settings)
+        gpus = (
+            _count_gpus(max(_LEAST_COUNTING_S, settings.rendezvous_timeout_s))
+            if asked.device == "cuda"
+            else 0
+        )
+        fitted = layout.fit_to_machine(asked, gpus, must_use_gpus=settings.device == "cuda")
+        summary = layout.describe(fitted)
+        if fitted != asked:
+            found = f", where torch finds {gpus or 'no'} GPU{'s' * (gpus != 1)}" * (asked.device == "cuda")
+            summary += f"; fitted to this machine{found}, from {layout.describe(asked)}"
+        # A cluster's interface means nothing here, and there is no time limit to fit the notice to.
+        policy = replace(_policy(settings), network_interface=None, signal_delay_s=settings.signal_delay_s)
+        return Shape(fitted, policy, summary)
+
+    def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
+        command = [self._sweep.executable, *_arguments(self._record, batch)]
+        submit = functools.partial(self._scheduler.submit, batch, command, settings.submitit_folder)
+        return Prepared(batch, "", submit, rehearse=str)
+
+
+def _policy(settings: Settings) -> Policy:
+    return Policy(
+        master_ports=checks.master_ports(settings),
+        network_interface=settings.network_interface,
+        rendezvous_timeout_s=settings.rendezvous_timeout_s,
+        preload=checks.preloaded(settings),
+        signal_delay_s=request.notice_s(settings),
+        max_num_timeout=settings.max_num_timeout,
+        max_restarts=settings.max_restarts,
+        hang_timeout_s=settings.hang_timeout_s,
+        binds_cpus=not checks.has_own_binding(settings, os.environ),
+    )
+
+
+def _arguments(record: SweepRecord, batch: Batch) -> list[str]:
+    entry = processes.entry_arguments("dist_runtime.node.supervisor")
+    return ["-u", *entry, str(record.sweep_dir), str(batch.number)]
+
+
+@functools.cache
+def _count_gpus(timeout_s: int) -> int:
+    """Asked of another process, so that the launcher holds no CUDA context while the ranks run."""
+    question = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-c", question], stdout=subprocess.PIPE, text=True, timeout=timeout_s
+        )
+    except subprocess.TimeoutExpired:
+        raise Refusal(
+            f"torch did not count this machine's GPUs within {timeout_s} s. Check the driver with "
+            "nvidia-smi. If the machine is merely slow, raise hydra.launcher.rendezvous_timeout_s."
+        ) from None
+    return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0

@@ -1,0 +1,103 @@
+"""A rank's life: look like a fresh `python app.py`, run the task, and say how it went."""
+
+import functools
+import io
+import multiprocessing
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import wrapt
+
+from dist_runtime.compat import accelerate as accelerate_layout
+from dist_runtime.compat import frozen_imports as frozen
+from dist_runtime.compat import hydra_main as app
+from dist_runtime.compat import lightning as lightning_layout
+from dist_runtime.compat import sigterm as signals
+from dist_runtime.compat.submitit import adapt_export
+from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol.rank_messages import Assignment, Terminated
+from dist_runtime.rank import collectives
+from dist_runtime.rank.link import Link, open_link
+from dist_runtime.record import folder
+from dist_runtime.system import processes
+from dist_runtime.worker import run_task as job
+from dist_runtime.worker.outcome import Outcome
+
+
+def main() -> NoReturn:
+    run(int(sys.argv[1]))
+
+
+def run(link_fd: int) -> NoReturn:
+    link = open_link(link_fd)
+    pulse_fd, stacks_fd = link.probe_fds
+    pulse.own = pulse.Pulse(pulse_fd)
+    pulse.own.answer_dumps(stacks_fd)
+    outcome = Outcome(link)
+    try:
+        _prepare_process(link)
+        if link.assignment.layout.world_size > 1:
+            collectives.report_when_quiet(link.send, outcome.describe)
+        app.reach_task(link.assignment, lambda task: job.run_task(task, link.assignment, outcome))
+    except BaseException as error:
+        outcome.raised(error)
+    sys.exit(outcome.exit_status)
+
+
+def _prepare_process(link: Link) -> None:
+    os.environ.update(link.assignment.env)
+    _redirect_output(link.assignment)
+    if link.relay_fd is not None:
+        _relay_native_stderr(link.relay_fd)
+    pulse.own.note_stderr_size()
+    _reseed()
+    frozen.import_from(link.assignment.code)
+    # multiprocessing removes its folder of sockets only at a clean exit, and each loader worker makes one.
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = link.assignment.scratch_dir
+    wrapt.register_post_import_hook(_adapt_torch, "torch")
+    wrapt.register_post_import_hook(
+        functools.partial(adapt_export, link.assignment.layout), "submitit.helpers"
+    )
+    layout = link.assignment.layout
+    lightning_layout.adapt_on_import(layout)
+    accelerate_layout.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
+    # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    signals.on_sigterm(lambda: link.send(Terminated()))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
+
+
+def _redirect_output(assignment: Assignment) -> None:
+    """As descriptors, to catch C code too."""
+    path = folder.rank_log(assignment.output_dir, assignment.rank)
+    path.parent.mkdir(parents=True, exist_ok=True)  # NCCL's flight recorder writes there too
+    if not assignment.has_own_log:
+        return
+    with open(os.devnull) as nothing, path.open("a") as log:
+        for source, target in ((nothing, 0), (log, 1), (log, 2)):
+            os.dup2(source.fileno(), target)
+
+
+def _relay_native_stderr(relay_fd: int) -> None:
+    """Python keeps the terminal itself, for progress bars and for the order of its output."""
+    stream = io.FileIO(os.dup(2), "w")
+    sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, sys.stderr.errors, write_through=True)
+    os.dup2(relay_fd, 2)
+
+
+def _reseed() -> None:
+    """Forked ranks would all draw the template's numbers. Python's own generator reseeds by itself."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+def _adapt_torch(_torch: object) -> None:
+    from dist_runtime.compat import torch_versions
+    from dist_runtime.rank import stores
+
+    torch_versions.switch_flight_recorder_on()
+    stores.take_over_rendezvous()

@@ -1,0 +1,99 @@
+"""What the template imports before it forks, and what it must not."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from dist_runtime.compat import frozen_imports as frozen
+from dist_runtime.errors import StartupError
+from dist_runtime.record.plan import Code
+from dist_runtime.worker import fast_exit as teardown
+
+# Optimizers import torch._dynamo on first use, which takes half as long again as torch.
+_ALWAYS = (
+    "torch",
+    "torch._dynamo",
+    "dist_runtime.rank.checkpoint.checkpointer",
+    "dist_runtime.compat.hydra_config",
+)
+_RANK_VARIABLES = {"RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"}
+_GPU_DRIVERS = {"/dev/nvidia-uvm", "/dev/kfd"}
+
+
+class Unsafe(Exception):
+    """A rank that is forked from this process would be broken by what a module has done to it."""
+
+    def __init__(self, module: str, deed: str) -> None:
+        super().__init__(f"Not preloading {module}: importing it {deed}. Each rank imports it by itself.")
+        self.module = module
+
+
+def preload(modules: list[str], import_root: str | None, code: Code) -> None:
+    gc.disable()
+    for name in _ALWAYS:
+        importlib.import_module(name)
+    _warm_up_parsers()
+    teardown.drop_torchs_finalizers()
+    frozen.import_from(code)
+    path = sys.path.copy()
+    sys.path[:0] = filter(None, [import_root])
+    for name in modules:
+        _import_checked(name)
+    sys.path[:] = [entry for entry in sys.path if entry != import_root or entry in path]
+    gc.freeze()  # a collection in a rank would touch these objects, and so copy their pages
+    gc.enable()
+
+
+def _warm_up_parsers() -> None:
+    """ANTLR builds its tables as it parses, which would be a fifth of each rank's start."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from omegaconf import OmegaConf
+
+    OverridesParser.create().parse_overrides(["a/b=c_d", "a.b=1", '+a=[1.5,"b"]'])
+    OmegaConf.resolve(OmegaConf.create({"a": {"b": 1}, "c": "d/${a.b}/${oc.select:a.e,1}.log"}))
+
+
+def _import_checked(name: str) -> None:
+    error = None
+    with _variables_read() as read:
+        try:
+            importlib.import_module(name)
+        except Exception as raised:
+            error = raised
+    # Lightning, for one, would have every rank believe that it is rank 0.
+    if frozen := sorted(read & _RANK_VARIABLES):
+        raise Unsafe(name, f"reads {frozen[0]}")
+    if error is not None:
+        raise StartupError(
+            f"cannot import {name} ({error!r}). Install it, or take it out of hydra.launcher.preload."
+        )
+    if _has_started_cuda():
+        raise Unsafe(name, "starts CUDA, which does not survive a fork")
+
+
+@contextlib.contextmanager
+def _variables_read() -> Iterator[set[str]]:
+    read: set[str] = set()
+    plain = type(os.environ)
+
+    def note(environ: object, name: str) -> object:
+        read.add(name)
+        return plain.__getitem__(os.environ, name)
+
+    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": note})
+    try:
+        yield read
+    finally:
+        os.environ.__class__ = plain
+
+
+def _has_started_cuda() -> bool:
+    import torch
+
+    # Even `torch.cuda.is_available()` starts the driver, which only its open device file shows.
+    open_files = {os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir()}
+    return torch.cuda.is_initialized() or bool(open_files & _GPU_DRIVERS)

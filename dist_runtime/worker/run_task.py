@@ -1,0 +1,111 @@
+"""Hydra's job, as one rank runs it."""
+
+import functools
+import os
+import signal
+import sys
+import traceback
+from typing import Any, NoReturn
+
+from dist_runtime.compat.hydra_main import Task
+from dist_runtime.errors import Interrupted
+from dist_runtime.protocol.rank_messages import Assignment, Quit, Terminated
+from dist_runtime.rank import link
+from dist_runtime.rank.checkpoint import writers
+from dist_runtime.record import results
+from dist_runtime.worker.outcome import Outcome
+
+
+def run_task(task: Task, assignment: Assignment, outcome: Outcome) -> NoReturn:
+    """Ends in SystemExit, so that what follows the `@hydra.main` call runs on the login node only."""
+    try:
+        value = _run_job(_reporting(task, outcome), assignment)
+        if not outcome.is_settled:
+            if assignment.rank == 0:
+                _store_result(assignment, value)
+            outcome.finished(results.summarise(value) if assignment.rank == 0 else None)
+            _leave_group()
+    except BaseException as error:
+        outcome.raised(error)
+    sys.exit(outcome.exit_status)
+
+
+def _run_job(task: Task, assignment: Assignment) -> object:
+    # Imported only now: with preload=false, the app's own top-level code comes first.
+    from hydra._internal.callbacks import Callbacks
+    from hydra.core.utils import JobStatus, run_job
+
+    from dist_runtime.compat import hydra_config as config
+    from dist_runtime.compat import hydra_versions
+
+    os.chdir(assignment.sweep.cwd)
+    loader = config.make_loader(assignment.sweep)
+    composed = config.compose(loader, assignment)
+    callbacks = Callbacks(composed if assignment.rank == 0 else None)
+    returned = run_job(
+        task_function=task,
+        config=composed,
+        job_dir_key="hydra.sweep.dir",
+        job_subdir_key="hydra.sweep.subdir",
+        hydra_context=hydra_versions.make_context(loader, callbacks),
+    )
+    return returned.return_value if returned.status is JobStatus.COMPLETED else None
+
+
+def _reporting(task: Task, outcome: Outcome) -> Task:
+    """Report a failure as it happens. Hydra would first turn it into a value and run the callbacks."""
+
+    @functools.wraps(task, updated=())
+    def reporting(config: Any) -> Any:
+        try:
+            return _call(task, config)
+        except BaseException as error:
+            outcome.raised(error)
+            raise
+
+    return reporting
+
+
+def _call(task: Task, config: Any) -> Any:
+    value = None
+    try:
+        value = task(config)
+    except SystemExit as leaving:
+        supervisor = link.current()
+        if supervisor is None or not (leaving.code in (None, 0) or supervisor.stopped_at):
+            raise
+        if not supervisor.stopped_at and _is_from_a_handler(leaving):
+            supervisor.send(Terminated())
+            raise Interrupted from None
+        supervisor.send(Quit())
+    writers.wait_for_all()
+    if (supervisor := link.current()) and supervisor.stopped_at:
+        if supervisor.assignment.rank == 0:
+            supervisor.send(supervisor.stopped_at)
+        raise Interrupted
+    return value
+
+
+def _is_from_a_handler(leaving: SystemExit) -> bool:
+    """The app has taken SIGTERM over from us, and answers it by exiting as if it had finished."""
+    handler = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
+    return any(frame.f_code is handler for frame, _ in traceback.walk_tb(leaving.__traceback__))
+
+
+def _store_result(assignment: Assignment, value: object) -> None:
+    try:
+        results.write_result(assignment.record.run(assignment.run.index).result_file, value)
+    except OSError:
+        raise
+    except Exception as error:
+        raise TypeError(
+            f"The run finished, but its return value cannot be pickled for the sweeper ({error}). "
+            "Return numbers, or plain containers of them."
+        ) from None
+
+
+def _leave_group() -> None:
+    """A group that is still up as the interpreter exits can abort it."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_initialized():
+        distributed.destroy_process_group()
