@@ -14,12 +14,12 @@ from unittest import mock
 
 import psutil
 
-from dist_runtime.node.context import Post
-from dist_runtime.node.leader.controller import Tenure
+from dist_runtime.node.context import JobContext
+from dist_runtime.node.leader.controller import JobController
 from dist_runtime.node.leader.loop import lead
 from dist_runtime.node.supervisor import Supervisor
 from dist_runtime.protocol.channel import Channel
-from dist_runtime.protocol.node_messages import Beat, FromRank, Notice, Stack, Start
+from dist_runtime.protocol.node_messages import FromRank, Heartbeat, Notice, Stack, Start
 from dist_runtime.protocol.rank_messages import Exited, Failed, Listening, Report, Saved, Stopped
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Author, Batch, Code, Layout, Pickled, Policy, Run, Sweep
@@ -42,7 +42,7 @@ class Cost:
 class _Job:
     task: Task
     calls: Path
-    is_attended: bool = False
+    is_foreground: bool = False
 
     def view(self) -> JobView:
         self._count()
@@ -66,15 +66,15 @@ class _Job:
 
 
 @dataclass
-class _Ranks:
-    post: Post
+class _WorkerGroup:
+    context: JobContext
     report: Callable[[FromRank], None]
     attempt: int = -1
     beats: int = 0
 
     @property
     def numbers(self) -> range:
-        first = self.post.job.task.node_rank * RANKS_PER_NODE
+        first = self.context.job.task.node_rank * RANKS_PER_NODE
         return range(first, first + RANKS_PER_NODE)
 
     def say(self, *reports: Report) -> None:
@@ -94,13 +94,13 @@ class _Ranks:
         self.attempt = start.attempt
 
     def ask_to_stop(self) -> None:
-        if self.post.hosts_leader:
+        if self.context.hosts_leader:
             self.report(FromRank(0, Saved(self.beats)))
         self.say(Stopped(), Exited(75))
 
-    def beat(self) -> Beat:
+    def beat(self) -> Heartbeat:
         self.beats += 1
-        return Beat(steps_passed=self.beats)
+        return Heartbeat(steps_passed=self.beats)
 
     async def stacks(self, is_doomed: bool) -> list[Stack]:
         return []
@@ -117,28 +117,28 @@ class Simulation:
 
     def __init__(self, folder: Path, nodes: int) -> None:
         self._folder, self._nodes = folder, nodes
-        self._ranks: list[_Ranks] = []
+        self._ranks: list[_WorkerGroup] = []
         self._messages = 0
         self.costs: dict[str, Cost] = {}
         (folder / "calls").touch()
 
     def run(self, ending: str, idle_s: float) -> dict[str, Cost]:
         """Meet, idle, restart after a crash, and then end by a "notice" or by a "lost leader"."""
-        posts = list(self._posts())
-        self._leader = multiprocessing.get_context("fork").Process(target=_lead, args=[posts[0]])
+        contexts = list(self._contexts())
+        self._leader = multiprocessing.get_context("fork").Process(target=_lead, args=[contexts[0]])
         self._leader.start()
         try:
             with self._counting_messages():
-                asyncio.run(self._live(posts, ending, idle_s))
+                asyncio.run(self._live(contexts, ending, idle_s))
         finally:
             self._leader.kill()
             self._leader.join()
         return self.costs
 
-    async def _live(self, posts: list[Post], ending: str, idle_s: float) -> None:
+    async def _live(self, contexts: list[JobContext], ending: str, idle_s: float) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(self._nodes))  # one for each
         with self._measuring("rendezvous"):
-            supervisors = [Supervisor(post, self._make_ranks) for post in posts]
+            supervisors = [Supervisor(context, self._make_ranks) for context in contexts]
             serving = asyncio.gather(*(supervisor.serve() for supervisor in supervisors))
             await self._attempt_begins(0)
         await asyncio.sleep(min(idle_s, 1))
@@ -156,8 +156,8 @@ class Simulation:
                 self._leader.kill()
             await serving
 
-    def _make_ranks(self, post: Post, report: Callable[[FromRank], None]) -> Any:
-        self._ranks.append(_Ranks(post, report))
+    def _make_ranks(self, context: JobContext, report: Callable[[FromRank], None]) -> Any:
+        self._ranks.append(_WorkerGroup(context, report))
         return self._ranks[-1]
 
     async def _attempt_begins(self, attempt: int) -> None:
@@ -193,7 +193,7 @@ class Simulation:
         with mock.patch.multiple(Channel, send=counted_send, receive=counted_receive):
             yield
 
-    def _posts(self) -> Iterator[Post]:
+    def _contexts(self) -> Iterator[JobContext]:
         name, names = str(self._folder), [f"node{number:04d}" for number in range(self._nodes)]
         sweep = Sweep(FORMAT, "id", 0, name, False, "python", "", Pickled([]), [], name, "app", None, [], [])
         layout = Layout(self._nodes, 1, RANKS_PER_NODE, 0, "cpu", None)
@@ -201,12 +201,12 @@ class Simulation:
         batch = Batch(0, 0, Author("", 0, 0, 0), Code([]), layout, policy, 1, [Run(0, [], name, "0", {}, [])])
         for node, node_name in enumerate(names):
             task = Task("7", "7-0", 0, node, 0, node_name, names, RANKS_PER_NODE)
-            yield Post(SweepRecord(self._folder), sweep, batch, _Job(task, self._folder / "calls"))
+            yield JobContext(SweepRecord(self._folder), sweep, batch, _Job(task, self._folder / "calls"))
 
 
-def _lead(post: Post) -> None:
+def _lead(context: JobContext) -> None:
     async def lead_and_linger() -> None:
-        await lead(post, Tenure(post))
+        await lead(context, JobController(context))
         await asyncio.sleep(60)
 
     asyncio.run(lead_and_linger())

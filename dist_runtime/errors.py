@@ -3,7 +3,7 @@
 import os
 
 
-class Refusal(Exception):
+class UsageError(Exception):
     """The request cannot work as it stands. The message gives the cause and the cure."""
 
 

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dist_runtime.cli.selection import open_sweep
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.scheduler import site
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.slurm import require_slurm
 from dist_runtime.sweep.cancel import cancel
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunView, Survey
+from dist_runtime.sweep.status.state import RunState, SweepState
 
 _DEFAULT_KEYS = ["nodes=2", "timeout_min=5", "max_restarts=0", "rendezvous_timeout_s=120", "name=dist-doctor"]
 _ADVICE = {
@@ -36,7 +36,7 @@ def describe_site() -> Iterator[tuple[str, str]]:
     try:
         return findings(site.read_config(), site.read_partitions())
     except SlurmError as error:
-        raise Refusal(f"SLURM does not answer ({error}). Try again later, or on a login node.") from None
+        raise UsageError(f"SLURM does not answer ({error}). Try again later, or on a login node.") from None
 
 
 def findings(config: Mapping[str, str], partitions: list[dict[str, str]]) -> Iterator[tuple[str, str]]:
@@ -80,7 +80,7 @@ def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
     try:
         folder = Path(tempfile.mkdtemp(prefix="dist-doctor-", dir=Path.cwd()))
     except OSError as error:
-        raise Refusal(
+        raise UsageError(
             f"This folder cannot be written ({error.strerror}). Run doctor where your sweeps will go."
         ) from None
     given = [
@@ -96,7 +96,7 @@ def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
             "Give doctor the keys that your jobs need here, such as partition=NAME account=NAME, or nodes=1."
         )
         return False, f"{submitted.stderr.partition('Set the environment variable')[0].strip()}\n{hint}"
-    view = _await(open_sweep(str(folder)).survey, patience_s)
+    view = _await(open_sweep(str(folder)).sweep_state, patience_s)
     if view.state == "completed":
         shutil.rmtree(folder, ignore_errors=True)
         return True, str(view.result)
@@ -110,13 +110,13 @@ def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
     return False, f"{account}\n{advice}Its files are in {folder}"
 
 
-def _await(survey: Survey, patience_s: float) -> RunView:
+def _await(sweep_state: SweepState, patience_s: float) -> RunState:
     deadline = time.monotonic() + patience_s
     try:
         while (
-            view := survey.look(asking=survey.scheduler.is_due())[0]
+            view := sweep_state.look(asking=sweep_state.scheduler.is_due())[0]
         ).is_live and time.monotonic() < deadline:
-            survey.scheduler.pause()
+            sweep_state.scheduler.pause()
     finally:
-        cancel(survey, [0])
+        cancel(sweep_state, [0])
     return view

@@ -4,46 +4,49 @@ import sys
 from pathlib import Path
 
 from dist_runtime.cli.selection import Opened, choose
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record import folder
 from dist_runtime.scheduler.logs import LogFolder
-from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.status.state import RunState
 
 
-def most_telling(views: list[RunView]) -> RunView:
+def most_telling(views: list[RunState]) -> RunState:
     if not views:
-        raise Refusal("This sweep has no runs yet.")
+        raise UsageError("This sweep has no runs yet.")
     return min(views, key=lambda view: {"failed": 0, "running": 1}.get(view.state, 2))
 
 
-def show(opened: Opened, view: RunView, rank: int, follow: bool) -> None:
-    sizes = [batch.layout.world_size for batch, _ in opened.survey.batches.values() if view.run in batch.runs]
+def show(opened: Opened, view: RunState, rank: int, follow: bool) -> None:
+    sizes = [
+        batch.layout.world_size for batch, _ in opened.sweep_state.batches.values() if view.run in batch.runs
+    ]
     if sizes and rank >= max(sizes):
-        raise Refusal(f"Run {view.index} has no rank {rank}. Its ranks are 0 to {max(sizes) - 1}.")
+        raise UsageError(f"Run {view.index} has no rank {rank}. Its ranks are 0 to {max(sizes) - 1}.")
     copied: dict[Path, int] = {}
     while True:
         for path in _files(opened, view, rank):
             _copy_new(path, copied)
         if not (follow and view.is_live):
             break
-        opened.survey.scheduler.pause()
-        (view,) = choose(opened.survey.look(asking=opened.survey.scheduler.is_due()), [view.index])
+        opened.sweep_state.scheduler.pause()
+        (view,) = choose(opened.sweep_state.look(asking=opened.sweep_state.scheduler.is_due()), [view.index])
     if not copied:
         print(
             f"Rank {rank} of run {view.index} has written nothing. The run is {view.state}.", file=sys.stderr
         )
 
 
-def _files(opened: Opened, view: RunView, rank: int) -> list[Path]:
-    output_dir = opened.survey.record.output_dir(opened.sweep, view.run, view.first_job_id)
+def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:
+    output_dir = opened.sweep_state.record.output_dir(opened.sweep, view.run, view.first_job_id)
     own = folder.rank_log(output_dir, rank)
     if rank != 0:
         return [own]
     if opened.sweep.is_local:  # its streams went to the terminal
         return [*sorted(output_dir.glob("*.log")), folder.failure_log(output_dir)]
-    patterns = {batch.logs for batch, _ in opened.survey.batches.values() if batch.logs}
+    patterns = {batch.logs for batch, _ in opened.sweep_state.batches.values() if batch.logs}
     folders = [
-        LogFolder(opened.survey.record.locate(opened.sweep, Path(base)), below) for base, below in patterns
+        LogFolder(opened.sweep_state.record.locate(opened.sweep, Path(base)), below)
+        for base, below in patterns
     ]
     jobs = dict.fromkeys(filter(None, [*(attempt.job_id for attempt in view.attempts), view.job_id]))
     if own.exists():  # the run shared its job with others

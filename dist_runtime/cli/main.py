@@ -12,12 +12,12 @@ from rich.console import Console
 from dist_runtime.cli import logs as log_files
 from dist_runtime.cli.selection import Opened, choose, open_sweep, split_words
 from dist_runtime.cli.status import as_json
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.scheduler.slurm import require_slurm
 from dist_runtime.sweep import cancel as cancelling
-from dist_runtime.sweep import detach as leaving
+from dist_runtime.sweep import detach
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.status.state import RunState
 from dist_runtime.system import files
 
 _MOST_ROWS = 50
@@ -30,7 +30,7 @@ class _Commands(click.Group):
             return super().invoke(context)
         except BrokenPipeError:
             raise
-        except (Refusal, files.DamagedRecord, OSError) as error:
+        except (UsageError, files.DamagedRecord, OSError) as error:
             click.echo(f"Error: {display.printable(str(error))}", err=True)
             sys.exit(2)
 
@@ -54,11 +54,11 @@ def main() -> None:
 def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
     """Show where each run stands."""
     opened = open_sweep(folder)
-    views = opened.survey.look()
+    views = opened.sweep_state.look()
     if in_json:
         click.echo(json.dumps(as_json(opened, views)))
         return
-    click.echo(display.printable(str(opened.survey.record.sweep_dir)))
+    click.echo(display.printable(str(opened.sweep_state.record.sweep_dir)))
     console = Console(width=None if sys.stdout.isatty() else 1000)
     console.print(display.table(views, len(views) if shows_all else _MOST_ROWS))
     for problem in (*opened.problems, *(view.reason for view in views if view.is_damaged)):
@@ -94,8 +94,8 @@ def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
 def cancel(words: tuple[str, ...]) -> None:
     """End runs for good, by default all. Each saves first if there is time."""
     opened, views = _chosen(words)
-    cancelled = cancelling.cancel(opened.survey, {view.index for view in views})
-    where = display.printable(str(opened.survey.record.sweep_dir))
+    cancelled = cancelling.cancel(opened.sweep_state, {view.index for view in views})
+    where = display.printable(str(opened.sweep_state.record.sweep_dir))
     rest = "; the rest had ended before" * (len(cancelled) < len(views))
     click.echo(f"Cancelled {len(cancelled)} of {display.runs(len(views))} in {where}{rest}")
 
@@ -112,24 +112,26 @@ def resume(words: tuple[str, ...], new_code: bool, waits: bool) -> None:
     """
     from dist_runtime.sweep import resume as resuming
     from dist_runtime.sweep.submit import submitting
-    from dist_runtime.sweep.submit.submitter import Feeder
+    from dist_runtime.sweep.submit.submitter import Submitter
 
     folder, indices, changes = split_words(words)
     opened = open_sweep(folder)
-    survey, feeder = opened.survey, Feeder(opened.survey, opened.sweep)
-    with leaving.quietly(survey):
-        cancelling.await_stops(survey, {view.index for view in choose(survey.look(asking=False), indices)})
-        views = choose(survey.look(about_all=True), indices)
-        if groups := resuming.replan(feeder, views, changes, new_code):
-            submitting.submit(feeder, groups)
+    sweep_state, submitter = opened.sweep_state, Submitter(opened.sweep_state, opened.sweep)
+    with detach.quietly(sweep_state):
+        cancelling.await_stops(
+            sweep_state, {view.index for view in choose(sweep_state.look(asking=False), indices)}
+        )
+        views = choose(sweep_state.look(about_all=True), indices)
+        if groups := resuming.replan(submitter, views, changes, new_code):
+            submitting.submit(submitter, groups)
         else:
             click.echo(f"Nothing to resume. {display.counts(views)}")
     if (changes or new_code) and any(view.is_live and not view.is_unsubmitted for view in views):
         click.echo("Live runs go on as they were. To change them too, cancel them and then resume.")
-    if waits or (survey.is_local and groups):
+    if waits or (sweep_state.is_local and groups):
         _wait(opened)
     elif groups:
-        click.echo(leaving.farewell(survey))
+        click.echo(detach.farewell(sweep_state))
 
 
 @main.command()
@@ -142,8 +144,8 @@ def report(folder: str | None, output: Path | None) -> None:
     from dist_runtime.cli.report import render
 
     opened = open_sweep(folder)
-    output = output or opened.survey.record.sweep_dir / "report.html"
-    files.write_bytes(output, render(opened, opened.survey.look()).encode(errors="backslashreplace"))
+    output = output or opened.sweep_state.record.sweep_dir / "report.html"
+    files.write_bytes(output, render(opened, opened.sweep_state.look()).encode(errors="backslashreplace"))
     click.echo(display.printable(str(output)))
 
 
@@ -167,24 +169,24 @@ def doctor(keys: tuple[str, ...], timeout: float) -> None:
     sys.exit(0 if works else 1)
 
 
-def _chosen(words: tuple[str, ...]) -> tuple[Opened, list[RunView]]:
+def _chosen(words: tuple[str, ...]) -> tuple[Opened, list[RunState]]:
     folder, indices, changes = split_words(words)
     if changes:
-        raise Refusal(f"{changes[0]} is no folder and no run. Only resume and doctor take launcher keys.")
+        raise UsageError(f"{changes[0]} is no folder and no run. Only resume and doctor take launcher keys.")
     opened = open_sweep(folder)
-    return opened, choose(opened.survey.look(), indices)
+    return opened, choose(opened.sweep_state.look(), indices)
 
 
 def _wait(opened: Opened) -> None:
-    from dist_runtime.sweep.submit.submitter import Feeder
+    from dist_runtime.sweep.submit.submitter import Submitter
     from dist_runtime.sweep.watch import watch
 
-    if any(view.is_live for view in opened.survey.look(asking=False)):
+    if any(view.is_live for view in opened.sweep_state.look(asking=False)):
         if opened.problems:
-            raise Refusal(f"There is no telling when these runs end: {opened.problems[0]}")
-        if not opened.survey.is_local:
+            raise UsageError(f"There is no telling when these runs end: {opened.problems[0]}")
+        if not opened.sweep_state.is_local:
             require_slurm()
-    with leaving.quietly(opened.survey):
-        views = watch(Feeder(opened.survey, opened.sweep))
+    with detach.quietly(opened.sweep_state):
+        views = watch(Submitter(opened.sweep_state, opened.sweep))
     states = {view.state for view in views}
     sys.exit(1 if "failed" in states or opened.problems else 3 if "cancelled" in states else 0)

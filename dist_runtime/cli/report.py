@@ -11,12 +11,12 @@ import jinja2
 from dist_runtime.cli import timeline
 from dist_runtime.cli.selection import Opened
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.status.state import RunState
 
 
 @dataclass(frozen=True)
 class _Row:
-    view: RunView
+    view: RunState
     values: dict[str, str]  # of its overrides
     spans: list[timeline.Span]
 
@@ -30,8 +30,8 @@ class _Row:
         return result if isinstance(result, int | float) and not isinstance(result, bool) else None
 
 
-def render(opened: Opened, views: list[RunView]) -> str:
-    now, plans = time.time(), opened.survey.plans
+def render(opened: Opened, views: list[RunState]) -> str:
+    now, plans = time.time(), opened.sweep_state.plans
     submitted = {number: plan.created for number, plan in plans.items()}
     rows = [
         _Row(view, _values(view), timeline.spans(view.attempts, submitted, view.is_live, now))
@@ -49,7 +49,7 @@ def render(opened: Opened, views: list[RunView]) -> str:
         duration=_duration, percent=_percent, goodput=timeline.goodput, result=display.result_text
     )
     return pages.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
-        folder=opened.survey.record.sweep_dir,
+        folder=opened.sweep_state.record.sweep_dir,
         written=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(now)),
         counts=display.counts(views),
         commits=list(
@@ -70,7 +70,7 @@ def render(opened: Opened, views: list[RunView]) -> str:
     )
 
 
-def _values(view: RunView) -> dict[str, str]:
+def _values(view: RunState) -> dict[str, str]:
     return {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in view.run.overrides)}
 
 

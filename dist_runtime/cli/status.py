@@ -5,19 +5,19 @@ from typing import Any
 from dist_runtime.cli.selection import Opened
 from dist_runtime.record.status import Attempt, Failure
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.status.state import RunState
 
 
-def as_json(opened: Opened, views: list[RunView]) -> dict[str, Any]:
+def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:
     return {
-        "folder": str(opened.survey.record.sweep_dir),
+        "folder": str(opened.sweep_state.record.sweep_dir),
         "problems": [*opened.problems, *(view.reason for view in views if view.is_damaged)],
         "runs": [_run(opened, view) for view in views],
     }
 
 
-def _run(opened: Opened, view: RunView) -> dict[str, Any]:
-    plan, output_dir = opened.survey.plans.get(view.plan), opened.output_dir(view)
+def _run(opened: Opened, view: RunState) -> dict[str, Any]:
+    plan, output_dir = opened.sweep_state.plans.get(view.plan), opened.output_dir(view)
     return {
         "index": view.index,
         "overrides": view.run.overrides,
@@ -33,7 +33,7 @@ def _run(opened: Opened, view: RunView) -> dict[str, Any]:
     }
 
 
-def _attempt(view: RunView, attempt: Attempt) -> dict[str, Any]:
+def _attempt(view: RunState, attempt: Attempt) -> dict[str, Any]:
     return {
         "job_id": attempt.job_id,
         "nodes": attempt.hosts,

@@ -21,7 +21,7 @@ from dist_runtime.record.plan import Code
 
 
 @functools.cache
-def _twin_folder(copy: str, roots: tuple[str, ...], folder: str) -> str | None:
+def _frozen_copy_folder(copy: str, roots: tuple[str, ...], folder: str) -> str | None:
     real = os.path.realpath(folder)
     is_frozen = any(os.path.commonpath([real, root]) == root for root in roots) and os.path.isdir(copy + real)
     return copy + real if is_frozen else None
@@ -37,14 +37,14 @@ class Frozen:
         return import_from, (Code(list(self.roots), copy=self.copy),)
 
     def folder(self, path: str) -> str | None:
-        return _twin_folder(self.copy, self.roots, os.path.abspath(path))
+        return _frozen_copy_folder(self.copy, self.roots, os.path.abspath(path))
 
     def file(self, path: str) -> str | None:
         for folder, name in map(
             os.path.split, [path, *([os.path.realpath(path)] if os.path.islink(path) else [])]
         ):
-            if (twin := self.folder(folder)) and os.path.isfile(f"{twin}/{name}"):
-                return f"{twin}/{name}"
+            if (frozen_copy := self.folder(folder)) and os.path.isfile(f"{frozen_copy}/{name}"):
+                return f"{frozen_copy}/{name}"
         return None
 
 
@@ -64,9 +64,9 @@ def import_from(code: Code) -> None:
     get_preparation_data = multiprocessing.spawn.get_preparation_data
 
     def get_frozen_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        if (twin := _source_of(frozen, loader.path)) is None:
+        if (frozen_copy := _source_of(frozen, loader.path)) is None:
             return get_code(loader, name)
-        compiled = get_code(SourceFileLoader(name, twin), name)
+        compiled = get_code(SourceFileLoader(name, frozen_copy), name)
         return compiled and _renamed(compiled, loader.path)
 
     SourceFileLoader.get_code = get_frozen_code  # type: ignore[method-assign, assignment]
@@ -88,8 +88,8 @@ def compose_from_copy() -> None:
     def source(provider: str, path: str) -> Any:
         is_package = path.startswith("pkg://")
         place = folder_of_package(path.removeprefix("pkg://")) if is_package else path.removeprefix("file://")
-        if twin := place and frozen.folder(place):
-            return from_folder(provider, twin)
+        if frozen_copy := place and frozen.folder(place):
+            return from_folder(provider, frozen_copy)
         return (from_package if is_package else from_folder)(provider, path)
 
     kinds.update(file=source, pkg=source)
@@ -99,10 +99,10 @@ class _Finder:
     """Finds the modules that a folder had when it was copied, and then those that were left out."""
 
     def __init__(self, frozen: Frozen, make_finder: Any, entry: str) -> None:
-        if (twin := frozen.folder(entry)) is None:
+        if (frozen_copy := frozen.folder(entry)) is None:
             raise ImportError
-        self._twin, self._entry = twin, os.path.abspath(entry)
-        self._in_copy = make_finder(twin)
+        self._frozen_copy, self._entry = frozen_copy, os.path.abspath(entry)
+        self._in_copy = make_finder(frozen_copy)
         self._in_place = make_finder(entry) if os.path.isdir(entry) else self._in_copy
 
     def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
@@ -126,14 +126,16 @@ class _Finder:
         self._in_place.invalidate_caches()
 
     def _in_original(self, path: str) -> str:
-        return self._entry + path.removeprefix(self._twin) if path.startswith(self._twin) else path
+        return (
+            self._entry + path.removeprefix(self._frozen_copy) if path.startswith(self._frozen_copy) else path
+        )
 
 
 def _source_of(frozen: Frozen, path: str) -> str | None:
     """The twin of a source file. From now on tracebacks and `inspect` show its lines too."""
-    if (twin := frozen.file(path)) is not None:
-        linecache.cache[path] = (0, None, linecache.getlines(twin), path)
-    return twin
+    if (frozen_copy := frozen.file(path)) is not None:
+        linecache.cache[path] = (0, None, linecache.getlines(frozen_copy), path)
+    return frozen_copy
 
 
 def _renamed(code: CodeType, filename: str) -> CodeType:

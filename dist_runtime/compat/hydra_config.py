@@ -11,15 +11,14 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from dist_runtime.compat import frozen_imports as frozen
-from dist_runtime.compat import hydra_versions
+from dist_runtime.compat import frozen_imports, hydra_versions
 from dist_runtime.protocol.rank_messages import Assignment
 from dist_runtime.record.plan import JOB_ID_MARK, Run, Sweep
 
 
 def make_loader(sweep: Sweep) -> ConfigLoader:
     Plugins.instance()  # the scan registers the launchers' configs
-    frozen.compose_from_copy()
+    frozen_imports.compose_from_copy()
     search_path = ConfigSearchPathImpl()
     for provider, path in sweep.search_path:
         search_path.append(provider, path)

@@ -65,7 +65,7 @@ def _replay(app: Replay, run: Callable[[Task], NoReturn]) -> NoReturn:
 
 
 def _let_siblings_win(folder: str) -> None:
-    """A `statistics.py` beside the script comes before the module of that name that the template loaded."""
+    """A `statistics.py` beside the script wins over a module of that name that was preloaded."""
     for sibling in pkgutil.iter_modules([folder]):
         loaded = getattr(sys.modules.get(sibling.name), "__file__", None)
         if loaded and sibling.name not in _OURS and not Path(loaded).is_relative_to(folder):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from dist_runtime.compat import sigterm as signals
+from dist_runtime.compat import sigterm
 from dist_runtime.compat.patching import wrap_on_import
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol import devices as gpus
@@ -48,7 +48,7 @@ def adapt_on_import(layout: Layout) -> None:
         return [gpus.devices_in(layout, rank, visible)[0] for rank in range(layout.ranks_per_node)]
 
     def register_signal_handlers(original: Callable[[], None], *_: object) -> None:
-        signals.keeping_sigterm(original)
+        sigterm.keeping_sigterm(original)
 
     for package in _TRAINERS:
         wrap_on_import(f"{package}.trainer.trainer", "Trainer.__init__", construct)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.rank.checkpoint import loaders, randomness
 
 
@@ -46,7 +46,7 @@ class Feed:
 
     def apply(self, saved: dict[str, Any]) -> None:
         self._at_start, self._is_first_iter = saved["at_start"], saved["is_first_iter"]
-        with pulse.own.busy():
+        with progress.own.busy():
             self._read_up_to(saved["fetched"]) if saved["loaders"] is None else self._jump(saved)
             if saved["validation_has_workers"]:
                 self._start_validation_workers()

@@ -17,13 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dist_runtime.compat import lightning as lightning_layout
-from dist_runtime.compat import sigterm as signals
+from dist_runtime.compat import lightning, sigterm
 from dist_runtime.integrations import _keeper, _versions
 from dist_runtime.integrations._lightning_data import Feed
-from dist_runtime.protocol import progress as pulse
-from dist_runtime.rank.checkpoint import directory as shelves
-from dist_runtime.rank.checkpoint import serialisation
+from dist_runtime.protocol import progress
+from dist_runtime.rank.checkpoint import directory, serialisation
 from dist_runtime.rank.checkpoint.saving import rank_file
 
 __all__ = ["ResumeCallback"]
@@ -59,7 +57,7 @@ class ResumeCallback(_keeper.Saving, _Callback):
 
     def latest(self) -> str | None:
         """The newest whole checkpoint, or None in a run that has yet to save."""
-        checkpoint = _keeper.latest(self._options.shelf)
+        checkpoint = _keeper.latest(self._options.directory)
         return str(checkpoint / _FILE) if checkpoint else None
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
@@ -67,7 +65,7 @@ class ResumeCallback(_keeper.Saving, _Callback):
         if stage == "fit":
             # The two packages may be of different ages.
             _versions.require_one_of(next(each for each in _PACKAGES if isinstance(trainer, each.Trainer)))
-            lightning_layout.check_world(trainer.strategy)
+            lightning.check_world(trainer.strategy)
             keeper = _keeper.Keeper(self._options, "Pass ckpt_path=callback.latest() to fit()")
             self._fit = _Fit(trainer, keeper, is_in_use=lambda: self in trainer.callbacks)
 
@@ -86,7 +84,7 @@ class ResumeCallback(_keeper.Saving, _Callback):
         self._end_fit()
 
     def _still_alive(self, *_: object, **__: object) -> None:
-        pulse.own.keep_alive()
+        progress.own.keep_alive()
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _still_alive
 
@@ -111,7 +109,7 @@ class _Fit:
         self.patches = contextlib.ExitStack()
         loop = trainer.fit_loop
         for owner, name, around in (
-            (trainer._signal_connector, "register_signal_handlers", signals.keeping_sigterm),
+            (trainer._signal_connector, "register_signal_handlers", sigterm.keeping_sigterm),
             (trainer.strategy, "load_checkpoint", self._load),
             (loop, "_load_combined_loader_states", self._before_first_iter),
             (loop.epoch_loop, "on_run_start", self._feed.around_epoch_start),
@@ -121,7 +119,9 @@ class _Fit:
 
     def keep_best_models(self, states: dict[str, Any]) -> None:
         """A logger makes a new version_N per attempt, and there ModelCheckpoint would forget its best."""
-        for callback in self._placed_by_logger if self._is_from_the_shelf(self._trainer.ckpt_path) else ():
+        for callback in (
+            self._placed_by_logger if self._is_from_the_directory(self._trainer.ckpt_path) else ()
+        ):
             if os.path.isdir(earlier := states.get(callback.state_key, {}).get("dirpath") or ""):
                 callback.dirpath = earlier
 
@@ -134,12 +134,12 @@ class _Fit:
 
     def _load(self, load: Callable[..., object], path: str, **options: object) -> object:
         # torch's safe loader refuses a DictConfig among the hyperparameters, and this file is our own.
-        if self._is_from_the_shelf(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
+        if self._is_from_the_directory(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
             options["weights_only"] = False
         return load(path, **options)
 
-    def _is_from_the_shelf(self, path: str | None) -> bool:
-        return Path(path or "").parent.parent == self.keeper.shelf.path
+    def _is_from_the_directory(self, path: str | None) -> bool:
+        return Path(path or "").parent.parent == self.keeper.directory.path
 
     def _before_first_iter(self, load_rank_0s_states: Callable[[], None]) -> None:
         if self._own_file() is None:
@@ -181,11 +181,12 @@ class _Fit:
     def _own_file(self) -> Path | None:
         """This rank's part of the checkpoint that `fit` was given, if these ranks saved it through us."""
         folder = Path(self._trainer.ckpt_path or "").parent
-        peers = self.keeper.peers
+        collective = self.keeper.collective
         is_ours = (
-            shelves.is_checkpoint(folder) and shelves.read_manifest(folder).world_size == peers.world_size
+            directory.is_checkpoint(folder)
+            and directory.read_manifest(folder).world_size == collective.world_size
         )
-        return folder / rank_file(peers.rank) if is_ours else None
+        return folder / rank_file(collective.rank) if is_ours else None
 
     def _write(self, draft: Path) -> None:
         trainer = self._trainer
@@ -198,7 +199,7 @@ class _Fit:
             "accumulation": None if accumulation == self._accumulation else accumulation,
             "feed": self._feed.capture(),
         }
-        torch.save(own, draft / rank_file(self.keeper.peers.rank))
+        torch.save(own, draft / rank_file(self.keeper.collective.rank))
 
 
 @contextlib.contextmanager

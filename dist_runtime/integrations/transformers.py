@@ -14,9 +14,8 @@ from typing import Any
 
 from dist_runtime.errors import StartupError
 from dist_runtime.integrations import _keeper
-from dist_runtime.protocol import placement
-from dist_runtime.protocol import progress as pulse
-from dist_runtime.rank.checkpoint import directory as shelves
+from dist_runtime.protocol import placement, progress
+from dist_runtime.rank.checkpoint import directory
 
 try:
     import transformers
@@ -39,8 +38,8 @@ class ResumeCallback(_keeper.Saving, TrainerCallback):
 
     def latest(self) -> str | None:
         """The newest whole checkpoint, or None in a run that has yet to save."""
-        checkpoint = _keeper.latest(self._options.shelf)
-        return str(checkpoint / f"checkpoint-{shelves.step_of(checkpoint)}") if checkpoint else None
+        checkpoint = _keeper.latest(self._options.directory)
+        return str(checkpoint / f"checkpoint-{directory.step_of(checkpoint)}") if checkpoint else None
 
     def on_init_end(self, args: Any, *_: object, **__: object) -> None:
         args.restore_callback_states_from_checkpoint = True  # or early stopping would count from 0 again
@@ -66,7 +65,7 @@ class ResumeCallback(_keeper.Saving, TrainerCallback):
     on_epoch_begin = on_step_begin
 
     def on_prediction_step(self, *_: object, **__: object) -> None:
-        pulse.own.keep_alive()
+        progress.own.keep_alive()
 
     on_substep_end = on_prediction_step
 

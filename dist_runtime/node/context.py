@@ -9,7 +9,7 @@ from dist_runtime.scheduler.interface import Job
 
 
 @dataclass(frozen=True)
-class Post:
+class JobContext:
     sweep_record: SweepRecord
     sweep: Sweep
     batch: Batch

@@ -7,7 +7,7 @@ import signal
 
 import psutil
 
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.node_messages import Stack
 from dist_runtime.system import memory, processes
 
@@ -19,8 +19,8 @@ _HEAD_START_S = 0.5
 class Probe:
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.fds = [memory.shared_file(pulse.SIZE), memory.shared_file()]
-        self.pulse = pulse.Pulse(self.fds[0])
+        self.fds = [memory.shared_file(progress.SIZE), memory.shared_file()]
+        self.progress = progress.ProgressCounters(self.fds[0])
         self.has_exited = False
 
     @property
@@ -43,7 +43,7 @@ class Probe:
         # Reading the stack of a thread that is running can crash the process, so a healthy one is spared.
         if self._pid is not None:
             processes.signal_main_thread(
-                self._pid, pulse.DUMP_ALL_THREADS if is_doomed else pulse.DUMP_MAIN_THREAD
+                self._pid, progress.DUMP_ALL_THREADS if is_doomed else progress.DUMP_MAIN_THREAD
             )
         if was_stopped:
             await asyncio.sleep(_HEAD_START_S)  # once it runs, the ranks that wait for it move on
@@ -51,7 +51,7 @@ class Probe:
         await self._await_dump()
         if was_stopped:
             self._signal(signal.SIGSTOP)
-        return Stack(self.rank, host, self.take_dump(), self.pulse.beats, was_stopped)
+        return Stack(self.rank, host, self.take_dump(), self.progress.beats, was_stopped)
 
     def close(self) -> None:
         for fd in self.fds:
@@ -59,7 +59,7 @@ class Probe:
 
     @property
     def _pid(self) -> int | None:
-        return None if self.has_exited else self.pulse.pid
+        return None if self.has_exited else self.progress.pid
 
     def _signal(self, number: int) -> None:
         if self._pid is not None:

@@ -14,9 +14,9 @@ from typing import Any
 from msgspec import Struct
 
 from dist_runtime.errors import StartupError
-from dist_runtime.node.context import Post
+from dist_runtime.node.context import JobContext
 from dist_runtime.protocol.channel import MAX_LINE, Channel
-from dist_runtime.protocol.node_messages import Alive, Beat, FromLeader, Hello, ToLeader
+from dist_runtime.protocol.node_messages import Alive, FromLeader, Heartbeat, Hello, ToLeader
 from dist_runtime.record.status import Failure
 from dist_runtime.system import files, network
 
@@ -58,24 +58,24 @@ def why_lost(channel: Channel[Any]) -> str:
     return "was lost: its node died, or it was killed"
 
 
-class Lobby:
+class ControlServer:
     """The leader's side. Only those who could read the note get in."""
 
-    def __init__(self, post: Post) -> None:
-        self._post = post
+    def __init__(self, context: JobContext) -> None:
+        self._context = context
         self._token = secrets.token_hex(16)
         self._full = asyncio.Event()
-        self._seats: dict[tuple[int, int], Member] = {}
+        self._members: dict[tuple[int, int], Member] = {}
         self._listeners: dict[tuple[int, int], asyncio.Task[None]] = {}
         self._events: deque[tuple[Member, ToLeader | None]] = deque()
         self._has_events = asyncio.Event()
 
     @property
     def members(self) -> list[Member]:
-        return [self._seats[seat] for seat in sorted(self._seats)]
+        return [self._members[place] for place in sorted(self._members)]
 
     def broadcast(self, message: FromLeader) -> None:
-        for member in self._seats.values():
+        for member in self._members.values():
             member.channel.send(message)
 
     async def next_event(self, timeout_s: float) -> tuple[Member, ToLeader | None] | None:
@@ -90,14 +90,14 @@ class Lobby:
         """Wait until every seat is taken. Returns a failure for each node that never arrived."""
         if self._full.is_set():
             return []
-        policy, is_alone = self._post.batch.policy, self._post.batch.layout.nodes == 1
+        policy, is_alone = self._context.batch.policy, self._context.batch.layout.nodes == 1
         addresses = network.own_addresses(policy.network_interface) if not is_alone else [network.LOOPBACK]
         listener = network.listen(network.LOOPBACK if is_alone else None)
         note = _Note(socket.gethostname(), addresses, listener.getsockname()[1], self._token)
         server = await asyncio.start_server(
             self._admit, sock=listener, limit=MAX_LINE, backlog=network.BACKLOG
         )
-        path = self._post.record.meeting_file(self._post.job.task.life)
+        path = self._context.record.meeting_file(self._context.job.task.life)
         try:
             files.write(path, note, mode=0o600)
             if not await self._fills_within(min(_COMPLAIN_AFTER_S, policy.rendezvous_timeout_s)):
@@ -123,10 +123,10 @@ class Lobby:
             channel.close()
             return
         channel.send(Alive())
-        seat = hello.node_rank, hello.local_id
-        self._seats[seat] = Member(hello, channel)
-        self._listeners[seat] = asyncio.create_task(self._listen(self._seats[seat]))
-        if len(self._seats) == self._post.batch.layout.tasks:
+        place = hello.node_rank, hello.local_id
+        self._members[place] = Member(hello, channel)
+        self._listeners[place] = asyncio.create_task(self._listen(self._members[place]))
+        if len(self._members) == self._context.batch.layout.tasks:
             self._full.set()
 
     def _is_ours(self, hello: Hello) -> bool:
@@ -135,7 +135,7 @@ class Lobby:
     async def _listen(self, member: Member) -> None:
         while True:
             message = await member.channel.receive_within(SILENCE_S)
-            if isinstance(message, Beat):
+            if isinstance(message, Heartbeat):
                 member.channel.send(Alive())
             self._events.append((member, message))
             self._has_events.set()
@@ -143,22 +143,22 @@ class Lobby:
                 return
 
     def _missing(self) -> list[str]:
-        tasks = range(self._post.batch.layout.tasks_per_node)
-        names = enumerate(self._post.job.task.node_names)
-        return [name for node, name in names if any((node, task) not in self._seats for task in tasks)]
+        tasks = range(self._context.batch.layout.tasks_per_node)
+        names = enumerate(self._context.job.task.node_names)
+        return [name for node, name in names if any((node, task) not in self._members for task in tasks)]
 
 
-async def join(post: Post) -> Channel[FromLeader]:
+async def join(context: JobContext) -> Channel[FromLeader]:
     """A supervisor's side: a channel to the leader. The StartupError says what is wrong with the leader."""
-    task = post.job.task
+    task = context.job.task
     started = time.monotonic()
     note, has_complained = None, False
     # A little longer than the leader, whose account is the better one.
-    while (waited := time.monotonic() - started) < post.batch.policy.rendezvous_timeout_s + 5:
-        if note := files.read_if_present(post.record.meeting_file(task.life), _Note):
+    while (waited := time.monotonic() - started) < context.batch.policy.rendezvous_timeout_s + 5:
+        if note := files.read_if_present(context.record.meeting_file(task.life), _Note):
             hello = Hello(note.token, task.node_rank, task.local_id, task.node_name)
             for address in network.addresses_to_try(note.host, note.addresses):
-                if channel := await _knock(address, note.port, hello):
+                if channel := await _connect(address, note.port, hello):
                     return channel
         if waited > _COMPLAIN_AFTER_S and not has_complained:
             log.warning("Still waiting for %s", task.node_names[0])
@@ -172,7 +172,7 @@ async def join(post: Post) -> Channel[FromLeader]:
     raise StartupError(_NEVER_ARRIVED)
 
 
-async def _knock(address: str, port: int, hello: Hello) -> Channel[FromLeader] | None:
+async def _connect(address: str, port: int, hello: Hello) -> Channel[FromLeader] | None:
     with contextlib.suppress(OSError, asyncio.TimeoutError), contextlib.ExitStack() as unless_welcome:
         streams = await asyncio.wait_for(asyncio.open_connection(address, port, limit=MAX_LINE), _CONNECT_S)
         channel = Channel[FromLeader](*streams, FromLeader)

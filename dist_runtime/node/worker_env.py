@@ -1,8 +1,8 @@
-"""What a task's template and its ranks are started with, as pure functions."""
+"""What a task's fork server and its ranks are started with, as pure functions."""
 
 from collections.abc import Mapping
 
-from dist_runtime.node.context import Post
+from dist_runtime.node.context import JobContext
 from dist_runtime.protocol.node_messages import Start
 from dist_runtime.protocol.placement import Placement
 from dist_runtime.protocol.rank_messages import COMMAND_VARIABLE, Assignment
@@ -30,14 +30,14 @@ def placements(layout: Layout, node_rank: int, local_id: int) -> list[Placement]
     ]
 
 
-def template_environment(post: Post, inherited: Mapping[str, str]) -> dict[str, str]:
+def fork_server_environment(context: JobContext, inherited: Mapping[str, str]) -> dict[str, str]:
     """What libraries read as they are imported, and so before any rank is forked."""
-    layout, available = post.batch.layout, post.job.task.cpus
+    layout, available = context.batch.layout, context.job.task.cpus
     cpus = min(available, layout.cpus_per_task or available)
     env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
-    if interface := post.batch.policy.network_interface:
+    if interface := context.batch.policy.network_interface:
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return {**env, **inherited, **post.runs[0].startup_env, COMMAND_VARIABLE: post.sweep.fingerprint}
+    return {**env, **inherited, **context.runs[0].startup_env, COMMAND_VARIABLE: context.sweep.fingerprint}
 
 
 def is_placed_by_openmp(env: Mapping[str, str]) -> bool:
@@ -46,12 +46,12 @@ def is_placed_by_openmp(env: Mapping[str, str]) -> bool:
 
 
 def assignments(
-    post: Post, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
+    context: JobContext, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
 ) -> list[Assignment]:
-    task, layout = post.job.task, post.batch.layout
-    run = next(run for run in post.runs if run.index == start.run)
+    task, layout = context.job.task, context.batch.layout
+    run = next(run for run in context.runs if run.index == start.run)
     recordings = folder.flight_recorder_prefix(
-        folder.output_dir(post.sweep, run, start.first_job_id), start.attempt
+        folder.output_dir(context.sweep, run, start.first_job_id), start.attempt
     )
     defaults = {
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
@@ -65,7 +65,7 @@ def assignments(
         "MASTER_PORT": str(start.master_port),
         "ROLE_NAME": "default",
         "ROLE_WORLD_SIZE": str(layout.world_size),
-        "TORCHELASTIC_RUN_ID": post.sweep.run_id(run),
+        "TORCHELASTIC_RUN_ID": context.sweep.run_id(run),
         "TORCHELASTIC_RESTART_COUNT": str(start.attempt),
         "TORCHELASTIC_MAX_RESTARTS": "0",
         # Rank 0 serves the store, so an app that picks its own port or spawns its own workers is served too.
@@ -74,17 +74,17 @@ def assignments(
     }
     return [
         Assignment(
-            sweep_dir=str(post.sweep_record.sweep_dir),
-            sweep=post.sweep,
-            code=post.batch.code,
+            sweep_dir=str(context.sweep_record.sweep_dir),
+            sweep=context.sweep,
+            code=context.batch.code,
             run=run,
             layout=layout,
             first_job_id=start.first_job_id,
             attempt=start.attempt,
             rank=place.rank,
-            notice_s=post.batch.policy.signal_delay_s,
+            notice_s=context.batch.policy.signal_delay_s,
             scratch_dir=scratch_dir,
-            has_own_log=place.rank != 0 or (post.batch.runs_per_job > 1 and not post.job.is_attended),
+            has_own_log=place.rank != 0 or (context.batch.runs_per_job > 1 and not context.job.is_foreground),
             env={**shared, **place.as_environment(), "ROLE_RANK": str(place.rank)},
         )
         for place in placements(layout, task.node_rank, task.local_id)

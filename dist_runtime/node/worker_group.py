@@ -1,4 +1,4 @@
-"""One task's ranks, as the supervisor holds them: through the template, and a link and a probe each."""
+"""One task's ranks, as the supervisor holds them: through the fork server, and a link and a probe each."""
 
 import asyncio
 import contextlib
@@ -15,18 +15,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dist_runtime.node import native_errors
-from dist_runtime.node import worker_env as environment
-from dist_runtime.node.context import Post
+from dist_runtime.node import native_errors, worker_env
+from dist_runtime.node.context import JobContext
 from dist_runtime.node.probe import Probe
 from dist_runtime.protocol.channel import MAX_LINE, Channel
-from dist_runtime.protocol.node_messages import CHECK_GPUS, CLEAR, FORK, Beat, FromRank, Mould, Stack, Start
+from dist_runtime.protocol.node_messages import (
+    CHECK_GPUS,
+    CLEAR,
+    FORK,
+    ForkServerConfig,
+    FromRank,
+    Heartbeat,
+    Stack,
+    Start,
+)
 from dist_runtime.protocol.rank_messages import Assignment, Exited, Failed, Report, Stop
 from dist_runtime.record import folder
 from dist_runtime.record.plan import Replay
 from dist_runtime.record.status import Failure
-from dist_runtime.system import files, memory, network, processes
-from dist_runtime.system import leases as tenancy
+from dist_runtime.system import files, leases, memory, network, processes
 
 _HURRIED_CLEAR_S = 20
 _CLEAR_WHILE_IMPORTING_S = 1
@@ -41,44 +48,46 @@ class _Rank:
     stderr: native_errors.Relay | None
 
 
-class Ranks:
-    def __init__(self, post: Post, report: Callable[[FromRank], None]) -> None:
-        self._post, self._report = post, report
-        self._env = environment.template_environment(post, os.environ)
+class WorkerGroup:
+    def __init__(self, context: JobContext, report: Callable[[FromRank], None]) -> None:
+        self._context, self._report = context, report
+        self._env = worker_env.fork_server_environment(context, os.environ)
         self._ranks: list[_Rank] = []
         self._scratch_dir = os.path.join(tempfile.gettempdir(), f"dist-{secrets.token_hex(6)}")
-        self._staged, self._holds = tenancy.Register(), tenancy.Holds()
-        self._start_template()
+        self._staged, self._holds = leases.Register(), leases.Holds()
+        self._start_fork_server()
 
     async def start(self, start: Start) -> None:
-        if self._template.poll() is not None:
+        if self._fork_server.poll() is not None:
             self._control.close()
-            self._start_template()
+            self._start_fork_server()
         elif start.doubts_gpus:
             with contextlib.suppress(OSError):
                 self._control.send(CHECK_GPUS)
         shutil.rmtree(self._scratch_dir, ignore_errors=True)
         interface = network.interface_towards(start.master_address)
-        for assignment in environment.assignments(self._post, start, self._env, interface, self._scratch_dir):
+        for assignment in worker_env.assignments(
+            self._context, start, self._env, interface, self._scratch_dir
+        ):
             self._ranks.append(await self._fork(assignment))
 
     def ask_to_stop(self) -> None:
         for rank in self._ranks:
             rank.link.send(Stop())
 
-    def beat(self) -> Beat:
+    def beat(self) -> Heartbeat:
         probes = [rank.probe for rank in self._ranks]
-        return Beat(
-            steps_passed=sum(probe.pulse.beats for probe in probes),
-            is_busy=any(probe.pulse.is_busy for probe in probes),
+        return Heartbeat(
+            steps_passed=sum(probe.progress.beats for probe in probes),
+            is_busy=any(probe.progress.is_busy for probe in probes),
             is_stopped=any(probe.is_stopped for probe in probes),
-            steps=probes[0].pulse.steps if probes and probes[0].rank == 0 else None,
+            steps=probes[0].progress.steps if probes and probes[0].rank == 0 else None,
         )
 
     async def stacks(self, is_doomed: bool) -> list[Stack]:
         living = (rank.probe for rank in self._ranks if not rank.probe.has_exited)
         return await asyncio.gather(
-            *(probe.stack(self._post.job.task.node_name, is_doomed) for probe in living)
+            *(probe.stack(self._context.job.task.node_name, is_doomed) for probe in living)
         )
 
     async def clear(self, patience_s: float = _HURRIED_CLEAR_S) -> bool:
@@ -86,7 +95,7 @@ class Ranks:
         ranks, self._ranks = self._ranks, []
         deadline = time.monotonic() + patience_s
         await asyncio.to_thread(self._keep_staged)
-        timeout_s = patience_s if any(rank.probe.pulse.pid for rank in ranks) else _CLEAR_WHILE_IMPORTING_S
+        timeout_s = patience_s if any(rank.probe.progress.pid for rank in ranks) else _CLEAR_WHILE_IMPORTING_S
         for rank in ranks:
             rank.relay.cancel()
             rank.link.close()
@@ -116,30 +125,30 @@ class Ranks:
     def _kill_everything(self, timeout_s: float) -> bool:
         is_clean = processes.kill_descendants(timeout_s)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._template.wait(1)
+            self._fork_server.wait(1)
         return is_clean
 
-    def _start_template(self) -> None:
-        layout, policy, sweep = self._post.batch.layout, self._post.batch.policy, self._post.sweep
-        task = self._post.job.task
+    def _start_fork_server(self) -> None:
+        layout, policy, sweep = self._context.batch.layout, self._context.batch.policy, self._context.sweep
+        task = self._context.job.task
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
-        mould = Mould(
+        config = ForkServerConfig(
             control_fd=theirs.fileno(),
             register_fd=self._staged.fd,
             layout=layout,
-            local_ranks=[place.local_rank for place in environment.placements(layout, 0, task.local_id)],
+            local_ranks=[place.local_rank for place in worker_env.placements(layout, 0, task.local_id)],
             rendezvous_timeout_s=policy.rendezvous_timeout_s,
-            binds_cpus=policy.binds_cpus and not environment.is_placed_by_openmp(self._env),
+            binds_cpus=policy.binds_cpus and not worker_env.is_placed_by_openmp(self._env),
             preload=policy.preload,
             import_root=sweep.app.import_root if isinstance(sweep.app, Replay) else None,
-            code=self._post.batch.code,
+            code=self._context.batch.code,
             scratch_dir=self._scratch_dir,
         )
         entry = processes.entry_arguments("dist_runtime.worker.forkserver")
-        command = [sys.executable, "-u", *sweep.python_flags, *entry, files.encode(mould).decode()]
+        command = [sys.executable, "-u", *sweep.python_flags, *entry, files.encode(config).decode()]
         with theirs, processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            self._template = subprocess.Popen(
+            self._fork_server = subprocess.Popen(
                 command, env=self._env, pass_fds=[theirs.fileno(), self._staged.fd]
             )
 
@@ -149,7 +158,7 @@ class Ranks:
         log = _stderr_file(assignment)
         stderr = native_errors.Relay() if log is None and assignment.layout.device == "cuda" else None
         socket.send_fds(ours, [b"p"], [self._staged.fd, *probe.fds, *([stderr.fd] if stderr else [])])
-        # If the template has died, the link closes unused and says so.
+        # If the fork server has died, the link closes unused and says so.
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._control, [FORK], [theirs.fileno()])
         link = Channel[Report](*await asyncio.open_connection(sock=ours, limit=MAX_LINE), Report)
@@ -161,13 +170,13 @@ class Ranks:
     ) -> None:
         oom_kills, started = memory.oom_kills(), time.time()
         while (report := await link.receive()) is not None and not isinstance(report, Exited):
-            self._report(FromRank(probe.rank, report, probe.pulse.step))
+            self._report(FromRank(probe.rank, report, probe.progress.step))
         probe.has_exited = True
         if report is None:
             what = "lost the process that starts its ranks; the job's log may say why"
             report = Failed(Failure(socket.gethostname(), what, "kill"))
         else:
-            steps = probe.pulse.steps
+            steps = probe.progress.steps
             report = Exited(
                 report.status,
                 last_words=probe.take_dump(),
@@ -175,7 +184,7 @@ class Ranks:
                 was_idle=time.time() - (steps.last_at if steps else started) > _IDLE_S,
                 native_error=await _native_error(stderr, probe) if report.status == -signal.SIGABRT else "",
             )
-        self._report(FromRank(probe.rank, report, probe.pulse.step))
+        self._report(FromRank(probe.rank, report, probe.progress.step))
 
 
 def _stderr_file(assignment: Assignment) -> Path | None:
@@ -186,7 +195,7 @@ def _stderr_file(assignment: Assignment) -> Path | None:
 
 async def _native_error(stderr: native_errors.Relay | Path | None, probe: Probe) -> str:
     if isinstance(stderr, Path):
-        tail = await asyncio.to_thread(native_errors.read_tail, stderr, probe.pulse.stderr_start)
+        tail = await asyncio.to_thread(native_errors.read_tail, stderr, probe.progress.stderr_start)
     else:
         tail = stderr.tail() if stderr else b""
     return native_errors.last_error(tail)

@@ -8,12 +8,12 @@ from dist_runtime.record.status import Steps
 
 BEAT_S = 1
 
-# A supervisor and its template need only a byte.
+# A supervisor and its fork server need only a byte.
 FORK, CLEAR, CHECK_GPUS = b"f", b"c", b"g"
 
 
-class Mould(Struct, frozen=True):
-    """A template's one argument."""
+class ForkServerConfig(Struct, frozen=True):
+    """A fork server's one argument."""
 
     control_fd: int
     register_fd: int
@@ -34,7 +34,7 @@ class Hello(Struct, frozen=True, tag=True):
     host: str
 
 
-class Beat(Struct, frozen=True, tag=True):
+class Heartbeat(Struct, frozen=True, tag=True):
     """This supervisor is alive, and this is how its ranks are."""
 
     steps_passed: int = 0
@@ -72,7 +72,7 @@ class Cleared(Struct, frozen=True, tag=True):
 
 
 class Alive(Struct, frozen=True, tag=True):
-    """The leader's answer to a Hello that it accepts, and to every Beat."""
+    """The leader's answer to a Hello that it accepts, and to every Heartbeat."""
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -96,5 +96,5 @@ class Leave(Struct, frozen=True, tag=True):
     status: int
 
 
-ToLeader = Hello | Beat | FromRank | Notice | Stack | Dumped | Cleared
+ToLeader = Hello | Heartbeat | FromRank | Notice | Stack | Dumped | Cleared
 FromLeader = Alive | Start | Stop | Dump | Clear | Leave

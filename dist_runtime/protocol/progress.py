@@ -25,7 +25,7 @@ _STDERR_SIZE = 10
 _UNKNOWN = -1
 
 
-class Pulse:
+class ProgressCounters:
     def __init__(self, fd: int = -1) -> None:
         self._cells = memoryview(mmap.mmap(fd, SIZE)).cast("q")
         self._counting = threading.Lock()
@@ -111,4 +111,4 @@ class Pulse:
         return None if self._cells[cell] == _UNKNOWN else self._cells[cell]
 
 
-own = Pulse()  # read by nobody, unless a supervisor hands this process another
+own = ProgressCounters()  # read by nobody, unless a supervisor hands this process another

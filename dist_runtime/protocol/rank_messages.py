@@ -100,7 +100,7 @@ class Quiet(Struct, frozen=True, tag=True):
 
 
 class Exited(Struct, frozen=True, tag=True):
-    """Written by the template on the rank's link, so that it follows all that the rank said."""
+    """Written by the fork server on the rank's link, so that it follows all that the rank said."""
 
     status: int
     last_words: str = ""

@@ -19,7 +19,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Collectives, GroupProgress, Quiet
 from dist_runtime.record.status import Failure
 from dist_runtime.system import processes
@@ -72,7 +72,7 @@ def look() -> Collectives | None:
 def _position() -> object:
     """It changes with each step and each collective, and costs next to nothing."""
     with contextlib.suppress(Exception):
-        return pulse.own.beats, dict(_through_the_store), _live_nccl_groups()
+        return progress.own.beats, dict(_through_the_store), _live_nccl_groups()
     return None
 
 

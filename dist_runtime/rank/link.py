@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable
 
 from dist_runtime.protocol.rank_messages import Assignment, Report, Saved
-from dist_runtime.system import files, processes
-from dist_runtime.system import leases as tenancy
+from dist_runtime.system import files, leases, processes
 
 
 class Link:
@@ -23,7 +22,7 @@ class Link:
             os._exit(0)
         for shared_fd in fds:
             os.set_inheritable(shared_fd, False)
-        self.register, self.probe_fds = tenancy.Register(fds[0]), fds[1:3]
+        self.register, self.probe_fds = leases.Register(fds[0]), fds[1:3]
         self.relay_fd = fds[3] if len(fds) > 3 else None
         self._unread = b""
         self._listener: threading.Thread | None = None

@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from dist_runtime.compat import accelerate as accelerate_layout
+from dist_runtime.compat import accelerate
 from dist_runtime.errors import Interrupted, StartupError
 from dist_runtime.protocol import placement
 from dist_runtime.protocol.devices import choose_devices, count_visible, devices_in, why_no_gpu
@@ -85,7 +85,7 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
     if devices[0].type == "cuda":
         torch.cuda.set_device(devices[0])
         numbers = [device.index for device in devices]
-        accelerate_layout.use_devices(numbers, place.local_rank, place.local_world_size)
+        accelerate.use_devices(numbers, place.local_rank, place.local_world_size)
     owns_group = not dist.is_initialized()
     if owns_group:
         output_dir = _join(place, devices, backend, timedelta(seconds=timeout_s))

@@ -15,9 +15,9 @@ import socket
 import tempfile
 from pathlib import Path
 
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.rank import copying, link
-from dist_runtime.system import leases as tenancy
+from dist_runtime.system import leases
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _INHERITED = "DIST_RUNTIME_STAGE"  # for ranks that the first one starts later, 
 # The first of these that is set is the same for all ranks of a job on this node.
 _JOB_VARIABLES = ("SUBMITIT_LOCAL_JOB_ID", "SLURM_JOB_ID", _INHERITED, "MASTER_PORT")
 
-_holds = tenancy.Holds()
+_holds = leases.Holds()
 
 
 def stage(path: str | os.PathLike[str], *, directory: str | os.PathLike[str] | None = None) -> Path:
@@ -42,12 +42,12 @@ def stage(path: str | os.PathLike[str], *, directory: str | os.PathLike[str] | N
     source = Path(os.path.abspath(os.path.expanduser(path)))
     if not source.exists():
         raise FileNotFoundError(f"There is no {source} to stage. Give a file or folder that the nodes share.")
-    with pulse.own.busy():
+    with progress.own.busy():
         home = _job_folder(directory) / hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
         home.mkdir(exist_ok=True)
         if not (home / "whole").exists():
             log.info("Staging %s on %s: one rank copies, and the others wait", source, socket.gethostname())
-        with tenancy.locked(home, fcntl.LOCK_EX):
+        with leases.locked(home, fcntl.LOCK_EX):
             if not (home / "whole").exists():
                 _copy(source, home)
     return next((home / "whole").iterdir())
@@ -62,7 +62,7 @@ def _copy(source: Path, home: Path) -> None:
     draft = home / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
-    tenancy.await_removals(home.parents[1])  # or their room would count as taken
+    leases.await_removals(home.parents[1])  # or their room would count as taken
     try:
         copying.copy(source, draft / source.name, disk=home.parents[1])
         draft.rename(home / "whole")
@@ -74,7 +74,7 @@ def _job_folder(directory: str | os.PathLike[str] | None) -> Path:
     chosen = directory or os.environ.get("SLURM_TMPDIR") or os.environ.get("TMPDIR") or tempfile.gettempdir()
     base = Path(os.path.abspath(os.path.expanduser(chosen)))
     job = next(filter(None, map(os.getenv, _JOB_VARIABLES)), None)
-    folder = tenancy.folder_for(base, job or os.environ.setdefault(_INHERITED, str(os.getpid())))
+    folder = leases.folder_for(base, job or os.environ.setdefault(_INHERITED, str(os.getpid())))
     if supervisor := link.current():
         supervisor.register.add(folder)  # before it exists, so that no kill can leave it behind
     else:
@@ -82,7 +82,7 @@ def _job_folder(directory: str | os.PathLike[str] | None) -> Path:
         atexit.register(_holds.release)
     try:
         base.mkdir(parents=True, exist_ok=True)
-        tenancy.remove_unheld(base)
+        leases.remove_unheld(base)
         _holds.take(folder)
     except OSError as error:
         raise type(error)(

@@ -7,8 +7,8 @@ import threading
 
 import torch.distributed as dist
 
-from dist_runtime.compat import sigterm as signals
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.compat import sigterm
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Listening, Saved
 from dist_runtime.rank import link, stores
 from dist_runtime.rank.agreement import Agreement
@@ -28,7 +28,7 @@ def should_stop(step: int | None = None) -> bool:
     """
     agreement = _agreement or listen()
     step = None if step is None else int(step)
-    pulse.own.beat(step)
+    progress.own.beat(step)
     agreement.boundary()
     if agreement.must_stop:
         answer(step)
@@ -60,7 +60,7 @@ def listen() -> Agreement:
             supervisor.send(Listening())
             supervisor.on_stop(_on_supervisors_notice)
         elif threading.current_thread() is threading.main_thread():
-            signals.on_sigterm(_on_notice)
+            sigterm.on_sigterm(_on_notice)
         if _has_notice:
             _agreement.want_stop()
     return _agreement

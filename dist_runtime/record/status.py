@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dist_runtime.record.exceptions import RemoteException
 
@@ -59,9 +59,10 @@ class Attempt(Struct, frozen=True):
     started: float
     ended: float | None = None
     ended_by: EndedBy | None = None
-    omen: EndedBy | None = None  # what SLURM has announced, should it kill us before we close the attempt
+    # The end that SLURM announced. It counts as `ended_by` if the job is killed before we write one.
+    announced_end: EndedBy | None = field(default=None, name="omen")
     failure: Failure | None = None
-    fallout: str = ""
+    secondary_failures: str = field(default="", name="fallout")  # what followed from it, in one line
     warning: str = ""  # the latest, about a long silence
     lost_hosts: list[str] = []
     steps: Steps | None = None
@@ -73,7 +74,7 @@ class Attempt(Struct, frozen=True):
     @property
     def account(self) -> str:
         """The cause first, and then what followed from it."""
-        return "\n".join(filter(None, [self.failure.report if self.failure else "", self.fallout]))
+        return "\n".join(filter(None, [self.failure.report if self.failure else "", self.secondary_failures]))
 
 
 class RunStatus(Struct, frozen=True):

@@ -76,7 +76,7 @@ class Task:
 
 class Job(Protocol):
     task: Task
-    is_attended: bool  # the launcher shares our terminal and reports for us
+    is_foreground: bool  # the launcher shares our terminal and reports for us
 
     def view(self) -> JobView: ...
 

@@ -98,7 +98,7 @@ def _forwarding_notices(supervisor: subprocess.Popen[bytes]) -> Iterator[set[int
 
 
 class LocalJob:
-    is_attended = True
+    is_foreground = True
 
     def __init__(self, env: Mapping[str, str]) -> None:
         job_id = env["SUBMITIT_LOCAL_JOB_ID"]

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Batch, Submission
 from dist_runtime.scheduler import commands, script, site
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Queued, Unreachable
@@ -29,7 +29,7 @@ _IDS_PER_COMMAND = 1_000
 
 def require_slurm() -> None:
     if shutil.which("sbatch") is None:
-        raise Refusal(
+        raise UsageError(
             "There is no SLURM here: sbatch is not on the PATH. Run this on a login node, "
             "or use hydra/launcher=dist_local to run the sweep on this machine."
         )
@@ -42,7 +42,7 @@ class SlurmScheduler:
         self._is_unreachable = False
 
     def submit(self, request: script.Request, script_file: Path) -> Submission:
-        """Raises Refusal, AtLimit or ArrayTooLong if there is no job, and Unreachable if there may be one."""
+        """Raises Unreachable if there may be a job all the same, and any other error if there is none."""
         request.logs.base.mkdir(parents=True, exist_ok=True)
         with _as_our_errors(request):
             return commands.submission_in(_sbatch(request, script_file, "--parsable"))
@@ -148,7 +148,7 @@ def _meaning(error: str, request: script.Request) -> Exception:
         with contextlib.suppress(commands.SlurmError, ValueError):
             return ArrayTooLong(site.longest_array(site.read_config()))
         return ArrayTooLong(1)
-    return Refusal(f"SLURM refused the job: {error}\n{_advice(error, request)}")
+    return UsageError(f"SLURM refused the job: {error}\n{_advice(error, request)}")
 
 
 def _advice(error: str, request: script.Request) -> str:

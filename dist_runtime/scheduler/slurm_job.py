@@ -49,7 +49,7 @@ def parse_view(line: str, restarts_at_start: int) -> JobView:
 
 
 class SlurmJob:
-    is_attended = False
+    is_foreground = False
 
     def __init__(self, env: Mapping[str, str], tasks_per_node: int, relay_dir: Callable[[str], Path]) -> None:
         self._array_index = env.get("SLURM_ARRAY_TASK_ID")

@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Collection
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.scheduler.interface import Unreachable
-from dist_runtime.sweep.status.state import RunView, Survey
+from dist_runtime.sweep.status.state import RunState, SweepState
 
 log = logging.getLogger(__name__)
 
 
-def cancel(survey: Survey, indices: Collection[int]) -> list[int]:
+def cancel(sweep_state: SweepState, indices: Collection[int]) -> list[int]:
     """Returns those of the runs that were live."""
-    chosen = {view.index: view for view in survey.look() if view.index in indices and view.is_live}
+    chosen = {view.index: view for view in sweep_state.look() if view.index in indices and view.is_live}
     # Marked first. A job that we have not heard of, such as a successor, then ends by itself.
     for view in chosen.values():
-        survey.record.run(view.index).cancel(view.plan)
-    views = survey.look(asking=False)
+        sweep_state.record.run(view.index).cancel(view.plan)
+    views = sweep_state.look(asking=False)
     shared = {view.job_id for view in views if view.is_live and view.index not in chosen}
     jobs = {
         view.job_id: view.submission
@@ -24,22 +24,25 @@ def cancel(survey: Survey, indices: Collection[int]) -> list[int]:
         if view.index in chosen and view.job_id and view.submission and view.job_id not in shared
     }
     try:
-        survey.scheduler.cancel(jobs)
+        sweep_state.scheduler.cancel(jobs)
     except Unreachable as error:
-        raise Refusal(
+        raise UsageError(
             f"The runs are cancelled and their jobs will end themselves, but scancel failed: {error}"
         ) from None
     return list(chosen)
 
 
-def await_stops(survey: Survey, indices: Collection[int]) -> None:
+def await_stops(sweep_state: SweepState, indices: Collection[int]) -> None:
     """A run that was cancelled a moment ago is live until it has saved."""
 
-    def stopping(views: list[RunView]) -> list[int]:
+    def stopping(views: list[RunState]) -> list[int]:
         live = (view for view in views if view.is_live and view.index in indices)
-        return [view.index for view in live if survey.record.run(view.index).is_cancelled(view.plan)]
+        return [view.index for view in live if sweep_state.record.run(view.index).is_cancelled(view.plan)]
 
-    if left := stopping(survey.look(asking=False)):
+    if left := stopping(sweep_state.look(asking=False)):
         log.info("Waiting for cancelled runs to save and stop: %s", " ".join(map(str, left)))
-        while stopping(survey.look(asking=survey.scheduler.is_due())) and survey.queue is not None:
-            survey.scheduler.pause()
+        while (
+            stopping(sweep_state.look(asking=sweep_state.scheduler.is_due()))
+            and sweep_state.queue is not None
+        ):
+            sweep_state.scheduler.pause()

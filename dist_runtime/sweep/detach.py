@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from dist_runtime.sweep.status.display import printable
-from dist_runtime.sweep.status.state import RunView, Survey
+from dist_runtime.sweep.status.state import RunState, SweepState
 
 log = logging.getLogger(__name__)
 
@@ -18,30 +18,30 @@ class _Left(KeyboardInterrupt):
     """By the signal that is its argument."""
 
 
-def next_commands(survey: Survey, *verbs: str) -> str:
-    folder = printable(shlex.quote(str(survey.record.sweep_dir)))
+def next_commands(sweep_state: SweepState, *verbs: str) -> str:
+    folder = printable(shlex.quote(str(sweep_state.record.sweep_dir)))
     return "".join(f"\n  dist-sweep {verb} {folder}" for verb in verbs)
 
 
-def farewell(survey: Survey) -> str:
-    views = survey.look(asking=False)
+def farewell(sweep_state: SweepState) -> str:
+    views = sweep_state.look(asking=False)
     if not views:
         return "Nothing was submitted."
-    if _run_here(survey):
-        return f"Stopped. To go on from the checkpoints:{next_commands(survey, 'resume')}"
+    if _run_here(sweep_state):
+        return f"Stopped. To go on from the checkpoints:{next_commands(sweep_state, 'resume')}"
     arrays = dict.fromkeys(view.job_id.partition("_")[0] for view in views if view.is_live and view.job_id)
     text = (
         f"The jobs ({' '.join(arrays) or 'none yet'}) go on without this process. To come back, or end them:"
     )
-    text += next_commands(survey, "status", "wait", "cancel")
+    text += next_commands(sweep_state, "status", "wait", "cancel")
     if left := sum(view.is_live and view.job_id is None for view in views):
         text += f"\n{left} runs are not submitted. `wait` feeds them in, and so does:"
-        text += next_commands(survey, "resume")
+        text += next_commands(sweep_state, "resume")
     return text
 
 
 @contextlib.contextmanager
-def quietly(survey: Survey, caveat: str = "") -> Iterator[None]:
+def quietly(sweep_state: SweepState, caveat: str = "") -> Iterator[None]:
     """Turn Ctrl-C, a hang-up and SIGTERM into a farewell and an exit status."""
 
     def leave(number: int, _frame: object) -> None:
@@ -55,16 +55,18 @@ def quietly(survey: Survey, caveat: str = "") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as left:
-        for view in (view for view in _run_here(survey) if view.is_live):  # or they would count as failed
-            survey.record.run(view.index).cancel(view.plan)
-        log.warning("%s", f"{farewell(survey)}\n{caveat}".rstrip())
+        for view in (
+            view for view in _run_here(sweep_state) if view.is_live
+        ):  # or they would count as failed
+            sweep_state.record.run(view.index).cancel(view.plan)
+        log.warning("%s", f"{farewell(sweep_state)}\n{caveat}".rstrip())
         raise SystemExit(128 + (left.args[0] if isinstance(left, _Left) else signal.SIGINT)) from None
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
-def _run_here(survey: Survey) -> list[RunView]:
+def _run_here(sweep_state: SweepState) -> list[RunState]:
     """The runs that end with this process."""
-    views = survey.look(asking=False) if survey.is_local else []
+    views = sweep_state.look(asking=False) if sweep_state.is_local else []
     return [view for view in views if view.batch and view.batch.author.pid == os.getpid()]

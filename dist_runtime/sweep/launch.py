@@ -14,19 +14,15 @@ from hydra.core.utils import JobReturn, JobRuntime
 from omegaconf import DictConfig, OmegaConf
 
 from dist_runtime.compat.hydra_main import Task
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
-from dist_runtime.sweep import detach as leaving
-from dist_runtime.sweep import returns, sweepers
-from dist_runtime.sweep.plan import app_capture as capture
-from dist_runtime.sweep.plan import code_files as sources
-from dist_runtime.sweep.plan import code_snapshot as snapshot
-from dist_runtime.sweep.plan import output_dirs as folders
+from dist_runtime.sweep import detach, returns, sweepers
+from dist_runtime.sweep.plan import app_capture, code_files, code_snapshot, output_dirs
 from dist_runtime.sweep.plan.planner import Planner, group_by_keys
-from dist_runtime.sweep.status.state import RunView, Survey
+from dist_runtime.sweep.status.state import RunState, SweepState
 from dist_runtime.sweep.submit import dry_run, submitting
-from dist_runtime.sweep.submit.submitter import Feeder
+from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.sweep.watch import watch
 from dist_runtime.system import files
 
@@ -40,13 +36,16 @@ class SweepLauncher:
         self._sweep = _describe(self._record, loader, task, config, is_local)
         self._waits = config.hydra.launcher.wait or is_local
         if not self._waits and sweepers.needs_results(config.hydra.sweeper):
-            raise Refusal(
+            raise UsageError(
                 "hydra.launcher.wait=false cannot work with this sweeper, which needs results to choose the "
                 "next runs. Leave wait=true, and start the command in tmux or as a small job."
             )
-        self._older_id = folders.replaceable_sweep(self._record)
-        self._planner, self._survey = Planner(loader, config), Survey(self._record, is_local=is_local)
-        self._feeder = Feeder(self._survey, self._sweep)
+        self._older_id = output_dirs.replaceable_sweep(self._record)
+        self._planner, self._sweep_state = (
+            Planner(loader, config),
+            SweepState(self._record, is_local=is_local),
+        )
+        self._submitter = Submitter(self._sweep_state, self._sweep)
         self._run_folders: dict[Path, int] = {}
         self._code: Code | None = None
 
@@ -57,17 +56,17 @@ class SweepLauncher:
         if not planned:
             return []
         groups = group_by_keys(planned)
-        run_folders = folders.check_run_folders(self._sweep, groups, self._run_folders)
+        run_folders = output_dirs.check_run_folders(self._sweep, groups, self._run_folders)
         if self._hydra.launcher.dry_run:
             self._rehearse(groups)
             return [returns.RunReturn(self._planner, self._sweep, each, "none") for each in planned]
-        with leaving.quietly(self._survey, sweepers.cost_of_leaving(self._hydra.sweeper)):
+        with detach.quietly(self._sweep_state, sweepers.cost_of_leaving(self._hydra.sweeper)):
             views = self._commit(groups)
             self._run_folders = run_folders
             if self._waits:
                 views = self._wait_for({each.run.index for each in planned})
             else:
-                log.info("%s", leaving.farewell(self._survey))
+                log.info("%s", detach.farewell(self._sweep_state))
         returned: list[JobReturn] = []
         for each, view in zip(planned, views, strict=True):
             returned.append(returns.RunReturn(self._planner, self._sweep, each, view.first_job_id))
@@ -78,21 +77,21 @@ class SweepLauncher:
     def _rehearse(self, groups: list[Group]) -> None:
         listing = self._list_code()
         print(f"Code: {listing.summary}")
-        dry_run.rehearse(self._planner, self._feeder.target, groups, listing.code)
+        dry_run.rehearse(self._planner, self._submitter.target, groups, listing.code)
         if sweepers.needs_results(self._hydra.sweeper):
             sys.exit(0)
 
-    def _commit(self, groups: list[Group]) -> list[RunView]:
+    def _commit(self, groups: list[Group]) -> list[RunState]:
         """Check everything, then write the record, then submit."""
-        submitting.check(self._feeder.target, groups, Code([]), ask_scheduler=len(groups) > 1)
+        submitting.check(self._submitter.target, groups, Code([]), ask_scheduler=len(groups) > 1)
         try:
             code = self._code or self._create_record()
             while not self._write_plan(code, groups):  # `resume` may be writing one too
                 pass
-            return submitting.submit(self._feeder, groups)
-        except Refusal:
+            return submitting.submit(self._submitter, groups)
+        except UsageError:
             if self._record.numbers("batches") and self._code:
-                log.warning("%s", leaving.farewell(self._survey))
+                log.warning("%s", detach.farewell(self._sweep_state))
             elif self._code:  # nothing is queued, so the corrected command may have the same folder
                 shutil.rmtree(self._record.path)
             raise
@@ -107,16 +106,18 @@ class SweepLauncher:
             return False
         return True
 
-    def _list_code(self) -> snapshot.Listing:
+    def _list_code(self) -> code_snapshot.Listing:
         copy = self._record.code_dir(self._sweep.id) if self._hydra.launcher.snapshot else None
-        return snapshot.list_code(
-            sources.find_code(self._sweep, self._hydra.runtime.config_sources), self._record.sweep_dir, copy
+        return code_snapshot.list_code(
+            code_files.find_code(self._sweep, self._hydra.runtime.config_sources),
+            self._record.sweep_dir,
+            copy,
         )
 
     def _create_record(self) -> Code:
-        pickled = capture.pickle_task(self._task) if isinstance(self._sweep.app, Pickled) else None
+        pickled = app_capture.pickle_task(self._task) if isinstance(self._sweep.app, Pickled) else None
         listing = self._list_code()
-        folders.claim_folder(self._record, self._older_id)
+        output_dirs.claim_folder(self._record, self._older_id)
         self._code = listing.code
         if "mode" in self._hydra.sweep:
             self._record.sweep_dir.chmod(int(str(self._hydra.sweep.mode), 8))
@@ -130,17 +131,17 @@ class SweepLauncher:
             log.info("dist_local runs in this process, so it ignores wait=false")
         return listing.code
 
-    def _wait_for(self, indices: set[int]) -> list[RunView]:
+    def _wait_for(self, indices: set[int]) -> list[RunState]:
         if not (self._sweep.is_local or sweepers.cost_of_leaving(self._hydra.sweeper)):
             log.info(
                 "You can leave with Ctrl-C, and come back with:%s",
-                leaving.next_commands(self._survey, "wait"),
+                detach.next_commands(self._sweep_state, "wait"),
             )
-        views = watch(self._feeder, indices)
+        views = watch(self._submitter, indices)
         if failed := sum(view.state != "completed" for view in views):
             log.info(
                 "To see why, and to try those again (add --new-code once you have mended the app):%s",
-                leaving.next_commands(self._survey, "logs", "resume"),
+                detach.next_commands(self._sweep_state, "logs", "resume"),
             )
             if warning := sweepers.why_it_stops(self._hydra.sweeper, failed, len(views)):
                 log.warning("%s", warning)
@@ -157,9 +158,9 @@ def _describe(
         folder=str(record.sweep_dir),
         is_local=is_local,
         executable=sys.executable,
-        fingerprint=capture.fingerprint(task, config),
-        app=capture.capture_app(task),
-        python_flags=capture.python_flags(),
+        fingerprint=app_capture.fingerprint(task, config),
+        app=app_capture.capture_app(task),
+        python_flags=app_capture.python_flags(),
         cwd=os.getcwd(),
         task_name=JobRuntime.instance().get("name"),
         config_name=config.hydra.job.config_name,

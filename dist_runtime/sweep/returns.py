@@ -15,7 +15,7 @@ from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Sweep
 from dist_runtime.sweep.plan.planner import PlannedRun, Planner
 from dist_runtime.sweep.status.display import explain
-from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.status.state import RunState
 
 
 class RunFailed(CompactHydraException):
@@ -59,7 +59,7 @@ class RunReturn(JobReturn):
         return config
 
 
-def outcome(record: SweepRecord, view: RunView) -> tuple[JobStatus, object]:
+def outcome(record: SweepRecord, view: RunState) -> tuple[JobStatus, object]:
     if view.state != "completed":
         return JobStatus.FAILED, _error(view)
     path = record.run(view.index).result_file
@@ -72,7 +72,7 @@ def outcome(record: SweepRecord, view: RunView) -> tuple[JobStatus, object]:
         )
 
 
-def _error(view: RunView) -> Exception:
+def _error(view: RunState) -> Exception:
     failure = view.last.failure if view.last and view.last.ended_by == "crash" else None
     if failure is None or failure.exception is None:
         return RunFailed(f"Run {view.index} has no result: {explain(view, in_full=False)}")

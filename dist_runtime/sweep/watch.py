@@ -11,9 +11,9 @@ from rich.live import Live
 from rich.text import Text
 
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.events import MANY_RUNS, News
-from dist_runtime.sweep.status.state import RunView
-from dist_runtime.sweep.submit.submitter import Feeder
+from dist_runtime.sweep.status.events import MANY_RUNS, EventLog
+from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.submit.submitter import Submitter
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +21,19 @@ _COUNTS_EVERY_S = 30
 _FEED_EVERY_S = 60
 
 
-def watch(feeder: Feeder, indices: Collection[int] | None = None) -> list[RunView]:
+def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[RunState]:
     """Returns those runs, or all, once none is live. Meanwhile it submits what the site had no room for."""
-    console, survey, is_local = Console(), feeder.survey, feeder.survey.is_local
+    console, sweep_state, is_local = Console(), submitter.sweep_state, submitter.sweep_state.is_local
     # A local run has the terminal to itself.
     is_live = console.is_terminal and sys.stdout.isatty() and not is_local
-    news = News(tells_routine=not is_live, tells_restarts=not is_local)
-    pace = _Pace(feeder)
+    events = EventLog(tells_routine=not is_live, tells_restarts=not is_local)
+    pace = _Pace(submitter)
     counted, counts = time.monotonic(), ""
     with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
         while True:
-            everything = survey.look(asking=survey.scheduler.is_due())
+            everything = sweep_state.look(asking=sweep_state.scheduler.is_due())
             views = [view for view in everything if indices is None or view.index in indices]
-            for level, text in news.since_last(views):
+            for level, text in events.since_last(views):
                 if live:
                     console.print(Text(text, "red" if level > logging.WARNING else "yellow"), soft_wrap=True)
                 else:
@@ -47,7 +47,7 @@ def watch(feeder: Feeder, indices: Collection[int] | None = None) -> list[RunVie
                 if counts != before:
                     log.info("%s", counts)
             pace.feed_if_room(everything)
-            survey.scheduler.pause()
+            sweep_state.scheduler.pause()
     if not live:
         log.info("%s", display.counts(views))
     return views
@@ -56,17 +56,17 @@ def watch(feeder: Feeder, indices: Collection[int] | None = None) -> list[RunVie
 class _Pace:
     """Ask for room again when jobs have ended, and else seldom: the user's other jobs count too."""
 
-    def __init__(self, feeder: Feeder) -> None:
-        self._feeder = feeder
-        self._tried = time.monotonic() if feeder.held_by else -float("inf")
+    def __init__(self, submitter: Submitter) -> None:
+        self._submitter = submitter
+        self._tried = time.monotonic() if submitter.held_by else -float("inf")
         self._most_queued = 0
 
-    def feed_if_room(self, views: list[RunView]) -> None:
-        if not (self._feeder.in_doubt or any(view.is_unsubmitted for view in views)):
+    def feed_if_room(self, views: list[RunState]) -> None:
+        if not (self._submitter.in_doubt or any(view.is_unsubmitted for view in views)):
             return
         queued = len({view.job_id for view in views if view.is_live and view.job_id})
         self._most_queued = max(self._most_queued, queued)
         room, waited_s = self._most_queued - queued, time.monotonic() - self._tried
         if waited_s > (3 if room else _FEED_EVERY_S):
-            self._feeder.feed(max(room, 1) if self._feeder.held_by else sys.maxsize)
+            self._submitter.feed(max(room, 1) if self._submitter.held_by else sys.maxsize)
             self._tried = time.monotonic()

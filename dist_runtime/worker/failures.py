@@ -6,8 +6,7 @@ import sys
 import traceback
 from types import TracebackType
 
-from dist_runtime.protocol import failure_kinds
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import failure_kinds, progress
 from dist_runtime.record import exceptions
 from dist_runtime.record.status import Failure
 
@@ -58,7 +57,7 @@ def _has_used_the_memory_itself(error: BaseException) -> bool:
     if not failure_kinds.OUT_OF_MEMORY.search(text):
         return False
     # With any memory it has its context. A communicator is often made later, after the model.
-    return pulse.own.beats > 0 or _share_of_memory() > (0.5 if "NCCL" in text else 0)
+    return progress.own.beats > 0 or _share_of_memory() > (0.5 if "NCCL" in text else 0)
 
 
 def _share_of_memory() -> float:

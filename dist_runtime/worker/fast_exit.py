@@ -1,8 +1,8 @@
-"""A forked rank's exit, without taking apart what the template imported.
+"""A forked rank's exit, without taking apart what the fork server imported.
 
 Freeing torch object by object, in Python and then in C++, copies every page that the rank shares with the
-template: half a second of CPU per rank, while a notice runs out. The app's threads are still joined, its exit
-handlers run, and its objects are finalized.
+fork server: half a second of CPU per rank, while a notice runs out. The app's threads are still joined, its
+exit handlers run, and its objects are finalized.
 """
 
 import atexit

@@ -1,7 +1,7 @@
-"""The template: imports torch once and forks each rank, and is the parent of all that a run starts.
+"""The fork server: imports torch once and forks each rank, and is the parent of all that a run starts.
 
 It takes one-byte commands from its supervisor. FORK comes with the new rank's end of its link. When the
-supervisor is gone, however it went, the template ends everything below itself.
+supervisor is gone, however it went, the fork server ends everything below itself.
 """
 
 import contextlib
@@ -16,37 +16,35 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from dist_runtime.errors import StartupError
-from dist_runtime.protocol.node_messages import CHECK_GPUS, CLEAR, FORK, Mould
+from dist_runtime.protocol.node_messages import CHECK_GPUS, CLEAR, FORK, ForkServerConfig
 from dist_runtime.protocol.rank_messages import Exited, Failed, Report
 from dist_runtime.record.status import Failure
-from dist_runtime.system import files, numa, processes
-from dist_runtime.system import leases as tenancy
-from dist_runtime.worker import fast_exit as teardown
-from dist_runtime.worker import gpu_check, preload
+from dist_runtime.system import files, leases, numa, processes
+from dist_runtime.worker import fast_exit, gpu_check, preload
 from dist_runtime.worker import main as entry
 
 
 def main() -> NoReturn:
-    mould = files.decode(os.fsencode(sys.argv[1]), Mould)
+    config = files.decode(os.fsencode(sys.argv[1]), ForkServerConfig)
     processes.adopt_orphans()
-    problem = _preload(mould)
-    with socket.socket(fileno=mould.control_fd) as control:
-        link_fd = _Template(control, mould, problem).serve()
-    os.close(mould.register_fd)
+    problem = _preload(config)
+    with socket.socket(fileno=config.control_fd) as control:
+        link_fd = _ForkServer(control, config, problem).serve()
+    os.close(config.register_fd)
     processes.signal_on_parent_death(signal.SIGKILL)
-    if mould.preload is not None:
+    if config.preload is not None:
         _be_rank(link_fd)
     os.set_inheritable(link_fd, True)
     _become(entry.__name__, str(link_fd))
 
 
 def _be_rank(link_fd: int) -> NoReturn:
-    teardown.leave_libraries_standing()
+    fast_exit.leave_libraries_standing()
     try:
         entry.run(link_fd)
     except SystemExit as leaving:
         if leaving.code == os.EX_TEMPFAIL:
-            teardown.skip_c_handlers()
+            fast_exit.skip_c_handlers()
         raise
 
 
@@ -55,26 +53,26 @@ def _become(module: str, argument: str) -> NoReturn:
     os.execv(sys.executable, [*flags, *processes.entry_arguments(module), argument])
 
 
-def _preload(mould: Mould) -> Failure | None:
-    if mould.preload is None:
+def _preload(config: ForkServerConfig) -> Failure | None:
+    if config.preload is None:
         return None
     environment = dict(os.environ)
     try:
-        preload.preload(mould.preload, mould.import_root, mould.code)
+        preload.preload(config.preload, config.import_root, config.code)
     except StartupError as error:
         return Failure(socket.gethostname(), str(error), "setup")
     except preload.Unsafe as unsafe:
         print(unsafe, file=sys.stderr)
         os.environ.clear()
         os.environ.update(environment)
-        rest = [name for name in mould.preload if name != unsafe.module]
-        _become(__name__, files.encode(replace(mould, preload=rest)).decode())
+        rest = [name for name in config.preload if name != unsafe.module]
+        _become(__name__, files.encode(replace(config, preload=rest)).decode())
     return None
 
 
-class _Template:
-    def __init__(self, control: socket.socket, mould: Mould, problem: Failure | None) -> None:
-        self._control, self._mould, self._problem = control, mould, problem
+class _ForkServer:
+    def __init__(self, control: socket.socket, config: ForkServerConfig, problem: Failure | None) -> None:
+        self._control, self._config, self._problem = control, config, problem
         self._links: dict[int, socket.socket] = {}
         self._cpus: list[frozenset[int]] = []  # for each rank, if they are to be bound
         self._forks = 0  # in this attempt; the supervisor asks for the ranks in order
@@ -112,14 +110,14 @@ class _Template:
             self._check_gpus()
             return None
         if command != CLEAR:  # first as well, since SLURM kills what a dead supervisor leaves
-            shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
+            shutil.rmtree(self._config.scratch_dir, ignore_errors=True)
         self._forks = 0
         is_clean = processes.kill_descendants(processes.SLOWEST_DEATH_S)
         self._reap()
-        shutil.rmtree(self._mould.scratch_dir, ignore_errors=True)
+        shutil.rmtree(self._config.scratch_dir, ignore_errors=True)
         if command != CLEAR:
-            tenancy.Register(self._mould.register_fd).remove_unheld()
-        # Given no answer, the supervisor makes a new template, which looks at the GPUs again.
+            leases.Register(self._config.register_fd).remove_unheld()
+        # Given no answer, the supervisor makes a new fork server, which looks at the GPUs again.
         if command != CLEAR or self._problem or not is_clean:
             os._exit(0)
         with contextlib.suppress(OSError):
@@ -129,18 +127,18 @@ class _Template:
     def _check_gpus(self) -> None:
         if self._problem:
             return
-        mould = self._mould
+        config = self._config
         finding = gpu_check.check(
-            mould.layout, mould.local_ranks, gpu_check.timeout_s(mould.rendezvous_timeout_s)
+            config.layout, config.local_ranks, gpu_check.timeout_s(config.rendezvous_timeout_s)
         )
         self._problem = finding.problem
-        if mould.binds_cpus:
+        if config.binds_cpus:
             allowed = frozenset(os.sched_getaffinity(0))
             self._cpus = numa.bindings(allowed, [frozenset(cpus) for cpus in finding.near_cpus])
 
     def _fork(self, link: socket.socket) -> socket.socket | None:
-        # Only now: a template that is still importing could not remove it if its supervisor were killed.
-        os.makedirs(self._mould.scratch_dir, 0o700, exist_ok=True)
+        # Only now: a fork server that is still importing could not remove it if its supervisor were killed.
+        os.makedirs(self._config.scratch_dir, 0o700, exist_ok=True)
         if self._problem:
             _say_last(link, Failed(self._problem))
         elif pid := os.fork():

@@ -10,19 +10,15 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.compat import accelerate as accelerate_layout
-from dist_runtime.compat import frozen_imports as frozen
-from dist_runtime.compat import hydra_main as app
-from dist_runtime.compat import lightning as lightning_layout
-from dist_runtime.compat import sigterm as signals
+from dist_runtime.compat import accelerate, frozen_imports, hydra_main, lightning, sigterm
 from dist_runtime.compat.submitit import adapt_export
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Assignment, Terminated
 from dist_runtime.rank import collectives
 from dist_runtime.rank.link import Link, open_link
 from dist_runtime.record import folder
 from dist_runtime.system import processes
-from dist_runtime.worker import run_task as job
+from dist_runtime.worker import run_task
 from dist_runtime.worker.outcome import Outcome
 
 
@@ -32,15 +28,15 @@ def main() -> NoReturn:
 
 def run(link_fd: int) -> NoReturn:
     link = open_link(link_fd)
-    pulse_fd, stacks_fd = link.probe_fds
-    pulse.own = pulse.Pulse(pulse_fd)
-    pulse.own.answer_dumps(stacks_fd)
+    progress_fd, stacks_fd = link.probe_fds
+    progress.own = progress.ProgressCounters(progress_fd)
+    progress.own.answer_dumps(stacks_fd)
     outcome = Outcome(link)
     try:
         _prepare_process(link)
         if link.assignment.layout.world_size > 1:
             collectives.report_when_quiet(link.send, outcome.describe)
-        app.reach_task(link.assignment, lambda task: job.run_task(task, link.assignment, outcome))
+        hydra_main.reach_task(link.assignment, lambda task: run_task.run_task(task, link.assignment, outcome))
     except BaseException as error:
         outcome.raised(error)
     sys.exit(outcome.exit_status)
@@ -51,9 +47,9 @@ def _prepare_process(link: Link) -> None:
     _redirect_output(link.assignment)
     if link.relay_fd is not None:
         _relay_native_stderr(link.relay_fd)
-    pulse.own.note_stderr_size()
+    progress.own.note_stderr_size()
     _reseed()
-    frozen.import_from(link.assignment.code)
+    frozen_imports.import_from(link.assignment.code)
     # multiprocessing removes its folder of sockets only at a clean exit, and each loader worker makes one.
     vars(multiprocessing.current_process())["_config"]["tempdir"] = link.assignment.scratch_dir
     wrapt.register_post_import_hook(_adapt_torch, "torch")
@@ -61,11 +57,11 @@ def _prepare_process(link: Link) -> None:
         functools.partial(adapt_export, link.assignment.layout), "submitit.helpers"
     )
     layout = link.assignment.layout
-    lightning_layout.adapt_on_import(layout)
-    accelerate_layout.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
+    lightning.adapt_on_import(layout)
+    accelerate.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    signals.on_sigterm(lambda: link.send(Terminated()))
+    sigterm.on_sigterm(lambda: link.send(Terminated()))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
 
 
@@ -88,7 +84,7 @@ def _relay_native_stderr(relay_fd: int) -> None:
 
 
 def _reseed() -> None:
-    """Forked ranks would all draw the template's numbers. Python's own generator reseeds by itself."""
+    """Forked ranks would all draw the fork server's numbers. Python's own generator reseeds by itself."""
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:

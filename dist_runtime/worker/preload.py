@@ -1,4 +1,4 @@
-"""What the template imports before it forks, and what it must not."""
+"""What the fork server imports before it forks, and what it must not."""
 
 import contextlib
 import gc
@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from dist_runtime.compat import frozen_imports as frozen
+from dist_runtime.compat import frozen_imports
 from dist_runtime.errors import StartupError
 from dist_runtime.record.plan import Code
-from dist_runtime.worker import fast_exit as teardown
+from dist_runtime.worker import fast_exit
 
 # Optimizers import torch._dynamo on first use, which takes half as long again as torch.
 _ALWAYS = (
@@ -37,8 +37,8 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     for name in _ALWAYS:
         importlib.import_module(name)
     _warm_up_parsers()
-    teardown.drop_torchs_finalizers()
-    frozen.import_from(code)
+    fast_exit.drop_torchs_finalizers()
+    frozen_imports.import_from(code)
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])
     for name in modules:

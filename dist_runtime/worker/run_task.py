@@ -35,12 +35,11 @@ def _run_job(task: Task, assignment: Assignment) -> object:
     from hydra._internal.callbacks import Callbacks
     from hydra.core.utils import JobStatus, run_job
 
-    from dist_runtime.compat import hydra_config as config
-    from dist_runtime.compat import hydra_versions
+    from dist_runtime.compat import hydra_config, hydra_versions
 
     os.chdir(assignment.sweep.cwd)
-    loader = config.make_loader(assignment.sweep)
-    composed = config.compose(loader, assignment)
+    loader = hydra_config.make_loader(assignment.sweep)
+    composed = hydra_config.compose(loader, assignment)
     callbacks = Callbacks(composed if assignment.rank == 0 else None)
     returned = run_job(
         task_function=task,

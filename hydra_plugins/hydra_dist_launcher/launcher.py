@@ -10,7 +10,7 @@ from hydra.types import HydraContext, TaskFunction
 from hydra_plugins.hydra_submitit_launcher import submitit_launcher as stock
 from omegaconf import DictConfig
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 
 
 class _DistLauncher(stock.BaseSubmititLauncher):
@@ -21,13 +21,13 @@ class _DistLauncher(stock.BaseSubmititLauncher):
         from dist_runtime.sweep.launch import SweepLauncher
 
         super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
-        with _refusals_without_traceback():
+        with _usage_errors_without_traceback():
             self._sweep = SweepLauncher(
                 hydra_context.config_loader, task_function, config, is_local=self._is_local()
             )
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        with _refusals_without_traceback():
+        with _usage_errors_without_traceback():
             return self._sweep.launch(job_overrides, initial_job_idx)
 
 
@@ -42,8 +42,8 @@ class DistLocalLauncher(_DistLauncher):
 
 
 @contextlib.contextmanager
-def _refusals_without_traceback() -> Iterator[None]:
+def _usage_errors_without_traceback() -> Iterator[None]:
     try:
         yield
-    except Refusal as refusal:
+    except UsageError as refusal:
         raise CompactHydraException(str(refusal)) from None

@@ -31,8 +31,8 @@ def test_a_stored_sweep_opens_and_resumes_from_its_checkpoint(own_cluster, store
     assert "Move it back" in project.cli("resume").fails()
 
     (copy,) = project.path.glob("sweep/.dist/code/*")
-    (twin := copy / project.path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
-    (copy / "tmp/project").rename(twin)
+    (frozen_copy := copy / project.path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
+    (copy / "tmp/project").rename(frozen_copy)
     as_if_made_here(project)
     project.cli("resume", "--wait", MENDED="1").succeeds()
     resumed = project.runs()[1]

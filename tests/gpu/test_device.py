@@ -59,7 +59,7 @@ def test_a_rank_exits_cleanly_with_kernels_in_flight(project, ranks):
     )
     project.sweep(f"gpus_per_node={ranks}").succeeds()
     assert [row["at_exit"] for row in project.reports()] == [512 * 512] * ranks
-    assert [(attempt.ended_by, attempt.fallout) for attempt in project.status().attempts] == [
+    assert [(attempt.ended_by, attempt.secondary_failures) for attempt in project.status().attempts] == [
         ("completed", "")
     ]
 

@@ -45,7 +45,7 @@ def test_the_examples_end_with_an_unbroken_runs_weights(lab, cluster, app, nodes
         rank := rank_1_once_it_trains(cluster, attempt=0)
     ).suspend()  # so that it cannot finish before the notice
     lab.preempt(cluster.status(1).attempts[0].hosts[0])
-    wait_for(lambda: (first := cluster.status(1).attempts[0]).omen or first.ended_by, "the notice")
+    wait_for(lambda: (first := cluster.status(1).attempts[0]).announced_end or first.ended_by, "the notice")
     with contextlib.suppress(psutil.NoSuchProcess):  # SLURM's own SIGCONT may have reached it
         rank.resume()
     rank_1_once_it_trains(cluster, attempt=1).kill()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from support import ROOT
 from support.ranks import values_of
 
@@ -41,10 +41,10 @@ def a_second_training_needs_its_own_folder_and_counts_on(support):
     with pytest.raises(CheckpointError, match="Give each its own"):
         support.train(directory="first", is_new_attempt=False)
     told = []
-    support.train(lambda _: told.append(pulse.own.step), directory="second", is_new_attempt=False)
-    assert (told, pulse.own.step) == (list(range(12, 24)), 24)
+    support.train(lambda _: told.append(progress.own.step), directory="second", is_new_attempt=False)
+    assert (told, progress.own.step) == (list(range(12, 24)), 24)
     support.train(directory="second")  # a later attempt, which skips the first
-    assert pulse.own.step == 24
+    assert progress.own.step == 24
 
 
 def stored_checkpoints_resume(support, framework):

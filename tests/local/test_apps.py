@@ -239,4 +239,4 @@ def test_a_rank_exits_as_python_does(project):
     assert {(project.path / name).read_text() for name in ("python", "c")} == {"never closed"}
     assert (project.path / "queued").read_text() == "1000000"
     assert gzip.decompress((project.path / "zipped").read_bytes()) == b"never closed"
-    assert project.status().attempts[0].fallout == ""
+    assert project.status().attempts[0].secondary_failures == ""

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code
-from dist_runtime.sweep.plan import code_snapshot as snapshot
+from dist_runtime.sweep.plan import code_snapshot
 from support.project import NO_TORCH, Project
 
 IMPORTS_EVERYTHING = """
@@ -99,7 +99,9 @@ def test_snapshot_false_uses_the_code_as_it_is(project):
 
 
 def listed(project):
-    listing = snapshot.list_code(Code([str(project.path)]), project.path / "sweep", project.path / "copy")
+    listing = code_snapshot.list_code(
+        Code([str(project.path)]), project.path / "sweep", project.path / "copy"
+    )
     return listing, sorted(str(path.relative_to(project.path)) for path in listing.sizes)
 
 
@@ -146,10 +148,10 @@ def test_too_much_is_refused_with_the_big_files_named(project):
 
 
 def test_too_many_files_are_refused(project, monkeypatch):
-    monkeypatch.setattr(snapshot, "MAX_FILES", 3)
+    monkeypatch.setattr(code_snapshot, "MAX_FILES", 3)
     for number in range(5):
         project.write(f"many/{number}.py", "")
-    with pytest.raises(Refusal, match=r"many \(4 files\)"):
+    with pytest.raises(UsageError, match=r"many \(4 files\)"):
         listed(project)
 
 

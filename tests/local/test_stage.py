@@ -12,7 +12,7 @@ import pytest
 
 from dist_runtime import stage
 from dist_runtime.rank import copying, staging
-from dist_runtime.system import leases as tenancy
+from dist_runtime.system import leases
 from support import wait_for
 from support.project import NO_TORCH
 
@@ -72,9 +72,9 @@ def test_a_loaders_worker_gets_only_what_is_staged(tmp_path, disk, monkeypatch):
 
 def test_the_room_is_counted_once_another_rank_has_removed_what_a_killed_job_left(tmp_path, disk):
     (tmp_path / "data").touch()
-    (leftover := tenancy.folder_for(disk, "killed")).mkdir(parents=True)
+    (leftover := leases.folder_for(disk, "killed")).mkdir(parents=True)
     staging_rank = threading.Thread(target=lambda: stage(tmp_path / "data", directory=disk))
-    with tenancy.locked(leftover, fcntl.LOCK_EX):
+    with leases.locked(leftover, fcntl.LOCK_EX):
         staging_rank.start()
         waiting = rf"-> FLOCK +ADVISORY +READ +{os.getpid()} "
         wait_for(lambda: re.search(waiting, Path("/proc/locks").read_text()), "it to wait for the removal")
@@ -135,9 +135,9 @@ def test_a_slow_copy_and_the_wait_for_it_are_no_hang(project):
     project.write("data", "slow")
     project.app("""
         import shutil
-        from dist_runtime.protocol import progress as pulse
+        from dist_runtime.protocol import progress
         shutil.copystat = lambda *_: time.sleep(5)
-        pulse.own.beat(1)
+        progress.own.beat(1)
         return dist_runtime.stage("data").read_text()
     """)
     project.sweep(f"ranks_per_node=2 hang_timeout_s=2 max_restarts=0 {NO_TORCH}").succeeds()

@@ -56,7 +56,7 @@ def main(cfg):
 DIST_SWEEP = os.path.join(os.path.dirname(sys.executable), "dist-sweep")
 IMPORTABLE = [str(ROOT / "tests/plugins"), str(ROOT / "tests")]
 GUARDED = 'if __name__ == "__main__":\n    main()'
-# Apps that never import torch start sooner without the template's import.
+# Apps that never import torch start sooner without the fork server's import.
 NO_TORCH = "preload=false"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

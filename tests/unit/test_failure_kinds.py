@@ -8,9 +8,9 @@ import torch.distributed as dist
 from hydra.errors import InstantiationException
 
 from dist_runtime.errors import CheckpointError, PeerCheckpointError, RendezvousError, StartupError
-from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.native_errors import last_error, read_tail
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Exited
 from dist_runtime.worker.failures import describe_failure
 
@@ -147,8 +147,8 @@ def test_the_type_comes_first(error, kind):
 
 
 def test_a_rank_that_has_trained_has_used_up_the_memory_itself(monkeypatch):
-    monkeypatch.setattr(pulse, "own", pulse.Pulse())
-    pulse.own.beat(1)
+    monkeypatch.setattr(progress, "own", progress.ProgressCounters())
+    progress.own.beat(1)
     assert describe_failure(RuntimeError(runtime("out of memory")), 0).kind == "exception"
     assert describe_failure(RuntimeError(ECC), 0).kind == "gpus"
 
@@ -177,11 +177,11 @@ def aborted(text):
 )  # fmt: skip
 def test_an_abort_is_judged_by_what_it_printed(stderr, kind, words):
     native_error = last_error(stderr.encode(errors="surrogateescape"))
-    tally = Tally(world_size=1)
-    tally.hear(0, "a", Exited(-signal.SIGABRT, "Thread 0x1", was_idle=True, native_error=native_error))
-    assert tally.cause.kind == kind
-    assert tally.cause.what.endswith(words)
-    assert "frame #0" not in tally.cause.report
+    state = AttemptState(world_size=1)
+    state.hear(0, "a", Exited(-signal.SIGABRT, "Thread 0x1", was_idle=True, native_error=native_error))
+    assert state.cause.kind == kind
+    assert state.cause.what.endswith(words)
+    assert "frame #0" not in state.cause.report
 
 
 def test_an_earlier_attempts_abort_is_not_read_again(tmp_path):

@@ -1,6 +1,6 @@
 from dist_runtime.node.leader.stacks import full_report, name_ranks, odd_one_out
 from dist_runtime.node.leader.watchdog import Watchdog
-from dist_runtime.protocol.node_messages import Beat, Stack
+from dist_runtime.protocol.node_messages import Heartbeat, Stack
 
 
 def stack(rank, *frames, beats=7, **more):
@@ -50,23 +50,23 @@ def alarms(watchdog, seconds, *beats):
 
 def test_by_default_silence_earns_one_warning_and_never_a_kill():
     watchdog = Watchdog(None)
-    assert alarms(watchdog, 100_000, Beat(0)) == []
-    assert alarms(watchdog, 2_000, Beat(1)) == ["warn"]
-    assert alarms(watchdog, 5_000, Beat(2)) == []  # it has seen that this run pauses for long
-    assert alarms(watchdog, 100_000, Beat(3)) == ["warn"]
+    assert alarms(watchdog, 100_000, Heartbeat(0)) == []
+    assert alarms(watchdog, 2_000, Heartbeat(1)) == ["warn"]
+    assert alarms(watchdog, 5_000, Heartbeat(2)) == []  # it has seen that this run pauses for long
+    assert alarms(watchdog, 100_000, Heartbeat(3)) == ["warn"]
 
 
 def test_the_timeout_counts_from_the_first_step_and_not_while_we_are_busy():
     watchdog = Watchdog(10)
-    assert alarms(watchdog, 100, Beat(0)) == []
-    assert alarms(watchdog, 100, Beat(1), Beat(1, is_busy=True)) == []
-    assert alarms(watchdog, 10, Beat(1), Beat(1)) == []
-    assert alarms(watchdog, 1, Beat(1), Beat(1)) == ["hang"]
+    assert alarms(watchdog, 100, Heartbeat(0)) == []
+    assert alarms(watchdog, 100, Heartbeat(1), Heartbeat(1, is_busy=True)) == []
+    assert alarms(watchdog, 10, Heartbeat(1), Heartbeat(1)) == []
+    assert alarms(watchdog, 1, Heartbeat(1), Heartbeat(1)) == ["hang"]
 
 
 def test_a_stopped_rank_is_neither_starting_nor_saving():
-    assert alarms(Watchdog(10), 11, Beat(0, is_busy=True, is_stopped=True)) == ["hang"]
+    assert alarms(Watchdog(10), 11, Heartbeat(0, is_busy=True, is_stopped=True)) == ["hang"]
 
 
 def test_a_save_that_never_ends_is_reported():
-    assert alarms(Watchdog(10), 1_000, Beat(1, is_busy=True)) == ["warn"]
+    assert alarms(Watchdog(10), 1_000, Heartbeat(1, is_busy=True)) == ["warn"]

@@ -11,8 +11,8 @@ from dist_runtime.record.results import summarise
 from dist_runtime.record.status import Attempt, RunStatus
 from dist_runtime.scheduler.interface import Queued
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.events import News
-from dist_runtime.sweep.status.state import Survey
+from dist_runtime.sweep.status.events import EventLog
+from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.system import files
 from support.records import make_record
 
@@ -27,49 +27,51 @@ class Answers:
 
 
 @pytest.fixture
-def survey(tmp_path):
-    survey = Survey(make_record(tmp_path, runs=300, completed=200), is_local=False)
-    survey.scheduler = Answers({f"7_{index}": Queued("PENDING", "Priority") for index in range(201, 300)})
-    return survey
+def sweep_state(tmp_path):
+    sweep_state = SweepState(make_record(tmp_path, runs=300, completed=200), is_local=False)
+    sweep_state.scheduler = Answers(
+        {f"7_{index}": Queued("PENDING", "Priority") for index in range(201, 300)}
+    )
+    return sweep_state
 
 
-def test_one_question_for_all_runs_and_ended_ones_are_read_once(survey, monkeypatch):
-    views = survey.look()
+def test_one_question_for_all_runs_and_ended_ones_are_read_once(sweep_state, monkeypatch):
+    views = sweep_state.look()
     assert display.counts(views) == "300 runs: 200 completed, 99 pending, 1 failed"
-    assert (views[250].reason, survey.scheduler.questions) == ("Priority", 1)
+    assert (views[250].reason, sweep_state.scheduler.questions) == ("Priority", 1)
     monkeypatch.setattr(files, "read_bytes", None)
-    assert survey.look() == views
+    assert sweep_state.look() == views
 
 
-def test_the_table_has_counts_and_the_rows_that_matter(survey):
+def test_the_table_has_counts_and_the_rows_that_matter(sweep_state):
     console = Console(file=io.StringIO(), width=200)
-    console.print(display.table(survey.look(), most_rows=5))
+    console.print(display.table(sweep_state.look(), most_rows=5))
     lines = console.file.getvalue().splitlines()
     assert len(lines) == 8
     assert "job 7_200 is gone and left no result" in lines[-2]
     assert "(295 not shown)" in lines[-1]
 
 
-def test_of_many_runs_only_trouble_is_news_and_only_once(survey):
-    survey.scheduler.queue |= {
+def test_of_many_runs_only_trouble_is_news_and_only_once(sweep_state):
+    sweep_state.scheduler.queue |= {
         "7_298": Queued("PENDING", "PartitionTimeLimit"),
         "7_299": Queued("PENDING", "PartitionTimeLimit"),
     }
-    news = News(tells_routine=True, tells_restarts=True)
-    (error, _), (warning, text) = news.since_last(survey.look())
+    events = EventLog(tells_routine=True, tells_restarts=True)
+    (error, _), (warning, text) = events.since_last(sweep_state.look())
     assert (error, warning) == (logging.ERROR, logging.WARNING)
     assert "Run #298 is pending for PartitionTimeLimit" in text
-    assert not list(news.since_last(survey.look()))
+    assert not list(events.since_last(sweep_state.look()))
 
 
-def test_a_stale_file_handle_ends_no_run(survey, monkeypatch):
+def test_a_stale_file_handle_ends_no_run(sweep_state, monkeypatch):
     def stale(_self):
         raise OSError(116, "Stale file handle")
 
     with monkeypatch.context() as patch:
         patch.setattr(RunRecord, "read_status", stale)
-        assert survey.look()[0].is_live
-    assert survey.look()[0].state == "completed"
+        assert sweep_state.look()[0].is_live
+    assert sweep_state.look()[0].state == "completed"
 
 
 def test_a_terminals_codes_are_shown_as_text():
@@ -88,8 +90,8 @@ def test_results_as_json():
     assert len(summarise(torch.zeros(10**6))) <= 200
 
 
-def test_an_old_answer_of_the_queue_does_not_hide_a_start(survey):
-    survey.look()
+def test_an_old_answer_of_the_queue_does_not_hide_a_start(sweep_state):
+    sweep_state.look()
     running = RunStatus(1, "running", 0, "7_250", "7_250", [Attempt(0, "7_250", ["node01"], 5)])
-    survey.record.run(250).write_status(running)
-    assert survey.look(asking=False)[250].state == "running"
+    sweep_state.record.run(250).write_status(running)
+    assert sweep_state.look(asking=False)[250].state == "running"

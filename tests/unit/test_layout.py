@@ -3,18 +3,17 @@ from pathlib import Path
 
 import pytest
 
-from dist_runtime.errors import Refusal, StartupError
+from dist_runtime.errors import StartupError, UsageError
 from dist_runtime.node.worker_env import placements
 from dist_runtime.protocol.devices import choose_devices
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.scheduler import script
-from dist_runtime.sweep.plan import layout
-from dist_runtime.sweep.plan import validation as checks
-from dist_runtime.sweep.submit import sbatch_request as request
+from dist_runtime.sweep.plan import layout, validation
+from dist_runtime.sweep.submit import sbatch_request
 
 
 def settings(**keys):
-    return checks.parse_settings({"submitit_folder": "/s/.submitit/%j", "name": "app", **keys})
+    return validation.parse_settings({"submitit_folder": "/s/.submitit/%j", "name": "app", **keys})
 
 
 def plan(**keys):
@@ -22,8 +21,12 @@ def plan(**keys):
 
 
 def directives(**keys):
-    asked = request.make_request(
-        settings(**keys), plan(**keys), (1, 1), request.Place(SweepRecord(Path("/s")), "/", "python"), []
+    asked = sbatch_request.make_request(
+        settings(**keys),
+        plan(**keys),
+        (1, 1),
+        sbatch_request.Place(SweepRecord(Path("/s")), "/", "python"),
+        [],
     )
     return {key: value for key, value in asked.directives.items() if value is not None}
 
@@ -183,14 +186,14 @@ def test_additional_parameters_win_and_can_remove():
     ],
 )
 def test_refusals(keys, message):
-    with pytest.raises(Refusal, match=re.escape(message)):
+    with pytest.raises(UsageError, match=re.escape(message)):
         directives(**keys)
 
 
 @pytest.mark.parametrize("port", [0, 70000, "30-20", "http", -1])
 def test_bad_master_port(port):
-    with pytest.raises(Refusal, match="is no port"):
-        checks.master_ports(settings(master_port=port))
+    with pytest.raises(UsageError, match="is no port"):
+        validation.master_ports(settings(master_port=port))
 
 
 @pytest.mark.parametrize(
@@ -198,7 +201,7 @@ def test_bad_master_port(port):
 )
 def test_any_directive_can_be_removed(option):
     keys = {"ranks_per_node": 2, "additional_parameters": {option: None}}
-    place = request.Place(SweepRecord(Path("/s")), "/", "python")
-    text = script.render(request.make_request(settings(**keys), plan(**keys), (1, 1), place, []))
+    place = sbatch_request.Place(SweepRecord(Path("/s")), "/", "python")
+    text = script.render(sbatch_request.make_request(settings(**keys), plan(**keys), (1, 1), place, []))
     assert f"#SBATCH --{option}" not in text
     assert "#SBATCH --time=60" in text

@@ -10,9 +10,9 @@ SIMULATE = """
 import pathlib, resource, sys
 from benchmarks import simulation
 
-def lead_with_few_files(post, lead=simulation._lead):
+def lead_with_few_files(context, lead=simulation._lead):
     resource.setrlimit(resource.RLIMIT_NOFILE, (32, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    lead(post)
+    lead(context)
 
 simulation._lead = lead_with_few_files
 costs = simulation.Simulation(pathlib.Path(sys.argv[1]), 64).run(sys.argv[2], idle_s=0)

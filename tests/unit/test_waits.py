@@ -2,7 +2,7 @@
 
 import pytest
 
-from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.stacks import odd_one_out
 from dist_runtime.protocol.node_messages import Stack
 from dist_runtime.protocol.rank_messages import Collectives, Exited, Finished, GroupProgress, Quiet
@@ -13,12 +13,12 @@ def at(joined, pending="", size=3, group="0", **more):
 
 
 def desertion(*ranks, finished=(1,)):
-    tally = Tally(len(ranks))
+    state = AttemptState(len(ranks))
     for rank, collectives in enumerate(ranks):
-        tally.hear(rank, f"node{rank}", Quiet(collectives))
+        state.hear(rank, f"node{rank}", Quiet(collectives))
     for rank in finished:
-        tally.hear(rank, f"node{rank}", Finished())
-    return tally
+        state.hear(rank, f"node{rank}", Finished())
+    return state
 
 
 @pytest.mark.parametrize(
@@ -65,20 +65,20 @@ def test_a_rank_that_has_returned_and_is_not_waited_for(ranks):
 
 
 def test_a_rank_that_has_exited_sends_nothing_more():
-    tally = desertion(at(4, awaited=[(1, "recv")]), at(4, awaited=[(0, "send")]), None)
-    tally.hear(1, "node1", Exited(0))
-    assert tally.desertion.rank == 1
+    state = desertion(at(4, awaited=[(1, "recv")]), at(4, awaited=[(0, "send")]), None)
+    state.hear(1, "node1", Exited(0))
+    assert state.desertion.rank == 1
 
 
 def test_a_rank_that_moves_again_no_longer_waits():
-    tally = desertion(at(5, "all_reduce"), at(4), None)
-    tally.hear(0, "node0", Quiet(None))
-    assert tally.desertion is None
+    state = desertion(at(5, "all_reduce"), at(4), None)
+    state.hear(0, "node0", Quiet(None))
+    assert state.desertion is None
 
 
 def test_a_rank_that_is_stuck_leaving_its_group():
-    tally = desertion(at(5, "all_reduce"), at(4, is_leaving=True), None, finished=())
-    assert tally.desertion.what.startswith("is in destroy_process_group(), and left rank 0 waiting")
+    state = desertion(at(5, "all_reduce"), at(4, is_leaving=True), None, finished=())
+    assert state.desertion.what.startswith("is in destroy_process_group(), and left rank 0 waiting")
 
 
 def stacks(*places):

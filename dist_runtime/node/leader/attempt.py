@@ -9,21 +9,20 @@ import time
 
 from msgspec.structs import replace
 
-from dist_runtime.node.context import Post
-from dist_runtime.node.leader import restart_policy as verdict
-from dist_runtime.node.leader import stacks
-from dist_runtime.node.leader.attempt_state import Tally
-from dist_runtime.node.leader.status_writer import Ledger
+from dist_runtime.node.context import JobContext
+from dist_runtime.node.leader import restart_policy, stacks
+from dist_runtime.node.leader.attempt_state import AttemptState
+from dist_runtime.node.leader.status_writer import StatusWriter
 from dist_runtime.node.leader.watchdog import Watchdog
-from dist_runtime.node.rendezvous import Lobby, Member, why_lost
+from dist_runtime.node.rendezvous import ControlServer, Member, why_lost
 from dist_runtime.protocol.node_messages import (
     BEAT_S,
-    Beat,
     Clear,
     Cleared,
     Dump,
     Dumped,
     FromRank,
+    Heartbeat,
     Notice,
     Stack,
     Start,
@@ -47,11 +46,13 @@ _DESERTED_S = 30  # for the ranks' reports to settle
 _NOTE_EVERY_S = 5
 
 
-class Conductor:
-    def __init__(self, post: Post, lobby: Lobby, ledger: Ledger, tally: Tally) -> None:
-        self._post, self._lobby, self._ledger, self._tally = post, lobby, ledger, tally
-        self._watchdog = Watchdog(post.batch.policy.hang_timeout_s)
-        self._beats: dict[Member, Beat] = {}
+class AttemptMonitor:
+    def __init__(
+        self, context: JobContext, server: ControlServer, writer: StatusWriter, state: AttemptState
+    ) -> None:
+        self._context, self._server, self._writer, self._state = context, server, writer, state
+        self._watchdog = Watchdog(context.batch.policy.hang_timeout_s)
+        self._beats: dict[Member, Heartbeat] = {}
         self._stacks: list[Stack] = []
         self._awaited: set[Member] = set()
         self._answer: type[Dumped | Cleared] = Cleared
@@ -63,33 +64,33 @@ class Conductor:
         self._ticked = self._noted = time.monotonic()
         self._dumps = 0
         self._has_announced = False
-        self._omen: EndedBy | None = None
+        self._announced_end: EndedBy | None = None
 
-    async def conduct(self) -> None:
-        ports, lobby = self._post.batch.policy.master_ports, self._lobby
+    async def run(self) -> None:
+        ports, server = self._context.batch.policy.master_ports, self._server
         port = network.reserve_port(ports and range(ports[0], ports[1] + 1))
         # The address at which the last node reached us works for all; a lone node gets loopback.
-        address = lobby.members[-1].channel.own_address
-        ledger = self._ledger
-        run, first_job_id = ledger.run.index, ledger.status.first_job_id
-        doubts_gpus = verdict.doubts_gpus(ledger.attempts[:-1])
-        lobby.broadcast(Start(run, ledger.attempt, first_job_id, address, port.number, doubts_gpus))
+        address = server.members[-1].channel.own_address
+        writer = self._writer
+        run, first_job_id = writer.run.index, writer.status.first_job_id
+        doubts_gpus = restart_policy.doubts_gpus(writer.attempts[:-1])
+        server.broadcast(Start(run, writer.attempt, first_job_id, address, port.number, doubts_gpus))
         await self._watch()
         late = await self._ask_all(Clear(), _CLEAR_S)
         if time.monotonic() < self._job_deadline:  # else they have not had their time, and are not to blame
             for member in late:
-                self._tally.lose(member.hello.host, "did not end its ranks")
+                self._state.lose(member.hello.host, "did not end its ranks")
         port.release()
         if self._inquiry is not None:
             self._inquiry.cancel()
 
     async def _watch(self) -> None:
-        tally = self._tally
+        state = self._state
         while True:
-            cause = tally.cause
-            if cause is not None and cause.kind == "hang" and tally.hang is None:
-                tally.hang = await self._find_hang(is_doomed=True) or cause
-            if tally.is_over or time.monotonic() > self._deadline:
+            cause = state.cause
+            if cause is not None and cause.kind == "hang" and state.hang is None:
+                state.hang = await self._find_hang(is_doomed=True) or cause
+            if state.is_over or time.monotonic() > self._deadline:
                 return
             await self._hear_one(BEAT_S / 4)
             self._bound_the_wait()
@@ -97,61 +98,65 @@ class Conductor:
                 await self._tick()
 
     def _bound_the_wait(self) -> None:
-        cause = self._tally.cause
-        if self._tally.is_complete:
-            patience_s = self._post.batch.policy.hang_timeout_s or _AFTER_FINISH_S
+        cause = self._state.cause
+        if self._state.is_complete:
+            patience_s = self._context.batch.policy.hang_timeout_s or _AFTER_FINISH_S
             # The result must be on record before SLURM ends us, or the run would be done again.
-            self._end_within(BEAT_S if signal.SIGTERM in self._tally.signals else patience_s)
-        elif cause is not None and cause.kind == "echo" and not self._tally.finished:
+            self._end_within(BEAT_S if signal.SIGTERM in self._state.signals else patience_s)
+        elif cause is not None and cause.kind == "echo" and not self._state.finished:
             self._end_within(_AFTER_ECHO_S)
         elif cause is not None:
             self._end_within(_AFTER_FAILURE_S)
 
     async def _tick(self) -> None:
-        tally, now = self._tally, time.monotonic()
+        state, now = self._state, time.monotonic()
         # A longer gap means that we were suspended ourselves, and the ranks with us.
         elapsed_s, self._ticked = min(now - self._ticked, 2 * BEAT_S), now
-        if now - self._noted > _NOTE_EVERY_S or (tally.steps and not self._ledger.status.attempts[-1].steps):
+        if now - self._noted > _NOTE_EVERY_S or (state.steps and not self._writer.status.attempts[-1].steps):
             self._noted = now
             await self._consult_record()
         # After a signal, a rank may return because the app has answered it in its own way.
-        desertion = None if tally.failures or tally.signals else tally.desertion
+        desertion = None if state.failures or state.signals else state.desertion
         self._deserted_s = self._deserted_s + elapsed_s if desertion else 0
         if desertion and self._deserted_s > _DESERTED_S:
-            tally.fail(desertion)
-        alarm = None if tally.failures else self._watchdog.tick(elapsed_s, self._beats.values())
-        if alarm is None or tally.is_complete:
+            state.fail(desertion)
+        alarm = None if state.failures else self._watchdog.tick(elapsed_s, self._beats.values())
+        if alarm is None or state.is_complete:
             return
         hang = await self._find_hang(is_doomed=alarm == "hang")
-        if alarm == "hang" and not tally.failures:
-            tally.hang = hang
+        if alarm == "hang" and not state.failures:
+            state.hang = hang
 
     async def _consult_record(self) -> None:
-        tally, ledger = self._tally, self._ledger
-        noted = ledger.status.attempts[-1]
-        if (noted.steps, noted.saved_step, noted.omen) != (tally.steps, tally.saved_step, self._omen):
-            progress = {"steps": tally.steps, "saved_step": tally.saved_step, "can_resume": tally.can_resume}
-            await asyncio.to_thread(ledger.note, omen=self._omen, **progress)
-        if not tally.is_withdrawn and await asyncio.to_thread(ledger.is_withdrawn):
-            tally.is_withdrawn = True
-            self._lobby.broadcast(Stop())
-            self._end_within(self._post.batch.policy.signal_delay_s if tally.is_listening else 0)
+        state, writer = self._state, self._writer
+        noted = writer.status.attempts[-1]
+        if (noted.steps, noted.saved_step, noted.announced_end) != (
+            state.steps,
+            state.saved_step,
+            self._announced_end,
+        ):
+            progress = {"steps": state.steps, "saved_step": state.saved_step, "can_resume": state.can_resume}
+            await asyncio.to_thread(writer.note, announced_end=self._announced_end, **progress)
+        if not state.is_cancelled and await asyncio.to_thread(writer.is_cancelled):
+            state.is_cancelled = True
+            self._server.broadcast(Stop())
+            self._end_within(self._context.batch.policy.signal_delay_s if state.is_listening else 0)
 
     async def _find_hang(self, is_doomed: bool) -> Failure | None:
-        if is_doomed and (desertion := self._tally.desertion):
+        if is_doomed and (desertion := self._state.desertion):
             return desertion
         # As they were before the dump, which lets a stopped rank move.
-        quiet = dict(self._tally.quiet)
+        quiet = dict(self._state.quiet)
         self._stacks = []
         await self._ask_all(Dump(is_doomed), _DUMP_S)
         gone = {
-            seen.rank: stacks.of_exception(seen) for seen in self._tally.failures if seen.rank is not None
+            seen.rank: stacks.of_exception(seen) for seen in self._state.failures if seen.rank is not None
         }
         found = [*gone.values(), *(stack for stack in self._stacks if stack.rank not in gone)]
         if not found:
             return None
         self._dumps += 1
-        path = folder.stacks_log(self._ledger.output_dir, self._ledger.attempt, self._dumps)
+        path = folder.stacks_log(self._writer.output_dir, self._writer.attempt, self._dumps)
         with contextlib.suppress(OSError):
             await asyncio.to_thread(
                 files.write_bytes, path, stacks.full_report(found, quiet).encode(errors="replace")
@@ -162,17 +167,17 @@ class Conductor:
                 f"No step for {self._watchdog.silence_s:.0f} s: {odd.headline}. All stacks are in {path}"
             )
             log.warning("%s", warning)
-            await asyncio.to_thread(self._ledger.note, warning=warning)
-        steps = self._tally.steps
-        alarm = "".join(f"{seen.headline}\n" for seen in self._tally.failures[:1])
+            await asyncio.to_thread(self._writer.note, warning=warning)
+        steps = self._state.steps
+        alarm = "".join(f"{seen.headline}\n" for seen in self._state.failures[:1])
         details = f"{odd.traceback}{alarm}All stacks are in {path}"
         return replace(odd, step=steps and steps.last, traceback=details)
 
     async def _ask_all(self, order: Dump | Clear, timeout_s: float) -> set[Member]:
         """Returns those that are still there, yet have not answered."""
-        self._awaited = set(self._lobby.members) - self._gone
+        self._awaited = set(self._server.members) - self._gone
         self._answer = Dumped if isinstance(order, Dump) else Cleared
-        self._lobby.broadcast(order)
+        self._server.broadcast(order)
         asked = time.monotonic()
         # The job's deadline may become known meanwhile.
         while self._awaited and time.monotonic() - asked < min(
@@ -182,54 +187,54 @@ class Conductor:
         return self._awaited
 
     async def _hear_one(self, timeout_s: float) -> None:
-        event = await self._lobby.next_event(timeout_s)
+        event = await self._server.next_event(timeout_s)
         if event is not None:
             self._hear(*event)
 
     def _hear(self, member: Member, message: ToLeader | None) -> None:
-        tally, host = self._tally, member.hello.host
-        signals_before = set(tally.signals)
+        state, host = self._state, member.hello.host
+        signals_before = set(state.signals)
         if message is None or isinstance(message, self._answer):
             self._awaited.discard(member)
         match message:
             case None:
                 self._gone.add(member)
-                tally.lose(host, why_lost(member.channel))
-            case Beat():
+                state.lose(host, why_lost(member.channel))
+            case Heartbeat():
                 self._beats[member] = message
-                tally.steps = message.steps or tally.steps
+                state.steps = message.steps or state.steps
             case Stack():
                 self._stacks.append(message)
             case Cleared(is_clean=False):
-                tally.lose(host, "has processes that SIGKILL does not end")
+                state.lose(host, "has processes that SIGKILL does not end")
             case Notice(number):
                 if number == signal.SIGINT and number in signals_before:
                     self._end_within(0)
                     self._job_deadline = time.monotonic()
-                tally.signalled(number, host)
+                state.signalled(number, host)
             case FromRank(rank, report, step):
-                tally.hear(rank, host, report, step)
+                state.hear(rank, host, report, step)
         # The same signal again may have another cause: scancel during a GraceTime, for one.
         is_repeated = isinstance(message, Notice) and member.hello.node_rank == member.hello.local_id == 0
-        if tally.signals.keys() != signals_before or is_repeated:
+        if state.signals.keys() != signals_before or is_repeated:
             # Have the ranks save at once, and meanwhile ask how long they have.
-            self._lobby.broadcast(Stop())
+            self._server.broadcast(Stop())
             self._inquiry = asyncio.create_task(self._plan_stop())
 
     async def _plan_stop(self) -> None:
-        view = await asyncio.to_thread(self._post.job.view)
-        signals = self._tally.signals.keys()
+        view = await asyncio.to_thread(self._context.job.view)
+        signals = self._state.signals.keys()
         is_warning = view.phase in ("running", "unknown") and (view.cause or signals == {signal.SIGUSR2})
         if view.deadline is not None:
             seconds = view.deadline - time.time() - _BEFORE_DEADLINE_S
         else:
-            seconds = self._post.batch.policy.signal_delay_s - _BEFORE_DEADLINE_S
-        if self._tally.has_notice and not self._post.job.is_attended:
+            seconds = self._context.batch.policy.signal_delay_s - _BEFORE_DEADLINE_S
+        if self._state.has_notice and not self._context.job.is_foreground:
             self._job_deadline = min(self._job_deadline, time.monotonic() + seconds)
-        if not is_warning and not self._tally.is_listening:
+        if not is_warning and not self._state.is_listening:
             seconds = 0  # it can neither save nor finish
         self._end_within(seconds)
-        self._omen = view.cause or ("preemption" if view.phase == "requeued" else None)
+        self._announced_end = view.cause or ("preemption" if view.phase == "requeued" else None)
         self._noted = -math.inf
         if seconds > 0 and not self._has_announced:
             self._has_announced = True

@@ -28,7 +28,7 @@ _FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.
 
 
 @dataclass
-class Tally:
+class AttemptState:
     world_size: int
     finished: set[int] = field(default_factory=set)
     stopped: set[int] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Tally:
     _hosts: dict[int, str] = field(default_factory=dict, init=False)
     late_deaths: list[str] = field(default_factory=list)
     result: object = None
-    is_withdrawn: bool = False  # by `dist-sweep cancel`
+    is_cancelled: bool = False  # by `dist-sweep cancel`
     has_quit: bool = False
     is_listening: bool = False
     can_resume: bool = False
@@ -139,7 +139,7 @@ class Tally:
         return None
 
     @property
-    def fallout(self) -> str:
+    def secondary_failures(self) -> str:
         """All that happened besides the cause, in one line."""
         cause = self.cause
         if self.is_complete:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.record.plan import Policy
 from dist_runtime.record.status import Attempt, EndedBy, Failure, State
 from dist_runtime.scheduler.interface import JobView
@@ -31,20 +31,20 @@ class Verdict:
     reason: str = ""
 
 
-def is_job_cancelled(tally: Tally, view: JobView, *, is_attended: bool) -> bool:
+def is_job_cancelled(state: AttemptState, view: JobView, *, is_foreground: bool) -> bool:
     """By scancel, by Ctrl-C, or at a desk by a SIGTERM that did not go to just one rank."""
-    terminated = tally.signals.get(signal.SIGTERM)
-    is_killed = is_attended and terminated is not None and terminated.rank is None
-    return view.cause == "cancelled" or signal.SIGINT in tally.signals or is_killed
+    terminated = state.signals.get(signal.SIGTERM)
+    is_killed = is_foreground and terminated is not None and terminated.rank is None
+    return view.cause == "cancelled" or signal.SIGINT in state.signals or is_killed
 
 
-def what_ended(tally: Tally, view: JobView, *, is_attended: bool) -> tuple[EndedBy, Failure | None]:
-    failure = tally.cause
+def what_ended(state: AttemptState, view: JobView, *, is_foreground: bool) -> tuple[EndedBy, Failure | None]:
+    failure = state.cause
     is_own = failure is not None and failure.kind not in ("echo", "lost")
-    terminated = tally.signals.get(signal.SIGTERM)
-    if tally.is_complete:
+    terminated = state.signals.get(signal.SIGTERM)
+    if state.is_complete:
         return "completed", None
-    if tally.is_withdrawn or is_job_cancelled(tally, view, is_attended=is_attended):
+    if state.is_cancelled or is_job_cancelled(state, view, is_foreground=is_foreground):
         return "cancelled", None
     if view.cause not in (None, "node_failure"):
         return view.cause, failure if is_own else None
@@ -56,11 +56,11 @@ def what_ended(tally: Tally, view: JobView, *, is_attended: bool) -> tuple[Ended
         return "hang" if failure.kind == "hang" else "crash", failure
     if terminated:
         # Whoever sent it wants the node back. Only an app that answered can lose nothing by going on.
-        return ("preemption", None) if tally.stopped else ("crash", terminated)
-    if signal.SIGUSR2 in tally.signals and not (failure and tally.finished):
+        return ("preemption", None) if state.stopped else ("crash", terminated)
+    if signal.SIGUSR2 in state.signals and not (failure and state.finished):
         return "timeout", None
     # An echo with no cause but a rank that returned early is the app's own bug.
-    return "crash", replace(failure, kind="exception") if failure and tally.finished else failure
+    return "crash", replace(failure, kind="exception") if failure and state.finished else failure
 
 
 def what_follows(attempts: list[Attempt], policy: Policy) -> Verdict:

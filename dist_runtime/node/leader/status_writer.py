@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from dist_runtime.node.context import Post
-from dist_runtime.node.leader import restart_policy as verdict
-from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.context import JobContext
+from dist_runtime.node.leader import restart_policy
+from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.rendezvous import never_arrived
 from dist_runtime.record import folder
 from dist_runtime.record.plan import FORMAT, Run
@@ -21,10 +21,15 @@ from dist_runtime.system.files import DamagedRecord
 log = logging.getLogger(__name__)
 
 
-class Ledger:
-    def __init__(self, post: Post, run: Run, may_write: Callable[[], bool]) -> None:
-        self._post, self._task, self._plan, self._may_write = post, post.job.task, post.batch.plan, may_write
-        self.run, self.record = run, post.sweep_record.run(run.index)
+class StatusWriter:
+    def __init__(self, context: JobContext, run: Run, may_write: Callable[[], bool]) -> None:
+        self._context, self._task, self._plan, self._may_write = (
+            context,
+            context.job.task,
+            context.batch.plan,
+            may_write,
+        )
+        self.run, self.record = run, context.sweep_record.run(run.index)
         self.starts_late = False
         found = self.record.read_status()
         if found is None or (found.plan < self._plan and found.state != "completed"):
@@ -44,7 +49,7 @@ class Ledger:
 
     @property
     def output_dir(self) -> Path:
-        return folder.output_dir(self._post.sweep, self.run, self.status.first_job_id)
+        return folder.output_dir(self._context.sweep, self.run, self.status.first_job_id)
 
     @property
     def is_open(self) -> bool:
@@ -56,7 +61,7 @@ class Ledger:
         status = self.status
         return not status.is_finished and (status.plan, status.job_id) == (self._plan, self._task.job_id)
 
-    def is_withdrawn(self) -> bool:
+    def is_cancelled(self) -> bool:
         with contextlib.suppress(OSError):
             return self.record.is_cancelled(self._plan)
         return False
@@ -64,7 +69,7 @@ class Ledger:
     def open_attempt(self) -> None:
         # An attempt that nobody closed was killed by SLURM, or went down with all of its nodes.
         earlier = [
-            seen if seen.ended_by else replace(seen, ended_by=seen.omen or "node_failure")
+            seen if seen.ended_by else replace(seen, ended_by=seen.announced_end or "node_failure")
             for seen in self.status.attempts
         ]
         self.write(state="running", reason="", attempts=[*earlier, self._new_attempt()])
@@ -75,40 +80,42 @@ class Ledger:
         with contextlib.suppress(OSError):  # a full disk is for the app's own save to report
             self.write()
 
-    def recall(self, tally: Tally) -> None:
+    def recall(self, state: AttemptState) -> None:
         """Tell a tally what a leader that is gone had noted. If it had no attempt open, begin one."""
         if not self.is_open:
             self.status = replace(self.status, attempts=[*self.status.attempts, self._new_attempt()])
         last = self.status.attempts[-1]
-        tally.steps, tally.saved_step, tally.can_resume = last.steps, last.saved_step, last.can_resume
-        tally.lost = [never_arrived(host) for host in last.lost_hosts] or tally.lost
+        state.steps, state.saved_step, state.can_resume = last.steps, last.saved_step, last.can_resume
+        state.lost = [never_arrived(host) for host in last.lost_hosts] or state.lost
 
-    def end_attempt(self, tally: Tally, view: JobView) -> verdict.Verdict:
+    def end_attempt(self, state: AttemptState, view: JobView) -> restart_policy.Verdict:
         """It goes on record with the next `write`."""
-        tally.is_withdrawn = tally.is_withdrawn or self.is_withdrawn()
-        ended_by, failure = verdict.what_ended(tally, view, is_attended=self._post.job.is_attended)
+        state.is_cancelled = state.is_cancelled or self.is_cancelled()
+        ended_by, failure = restart_policy.what_ended(
+            state, view, is_foreground=self._context.job.is_foreground
+        )
         # As SLURM ends a job, it kills supervisors on nodes that are sound.
-        lost = [loss.host for loss in tally.lost if ended_by in ("node_failure", "crash")]
+        lost = [loss.host for loss in state.lost if ended_by in ("node_failure", "crash")]
         self._amend(
             ended=time.time(),
             ended_by=ended_by,
             failure=failure,
-            fallout=tally.fallout if failure or tally.is_complete else "",
+            secondary_failures=state.secondary_failures if failure or state.is_complete else "",
             lost_hosts=[host for host in dict.fromkeys(lost) if host in self._task.node_names],
-            steps=tally.steps,
-            saved_step=tally.saved_step,
-            saved_blind=tally.saved_blind,
-            can_resume=tally.can_resume,
+            steps=state.steps,
+            saved_step=state.saved_step,
+            saved_blind=state.saved_blind,
+            can_resume=state.can_resume,
         )
-        follows = verdict.what_follows(self.attempts, self._post.batch.policy)
-        result = tally.result if tally.is_complete else None
+        follows = restart_policy.what_follows(self.attempts, self._context.batch.policy)
+        result = state.result if state.is_complete else None
         self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
         return follows
 
     def tell(self, outlook: str) -> None:
         attempt, status = self.status.attempts[-1], self.status
         # An attended run's last failure is for the launcher to show.
-        if attempt.account and (status.is_live or not self._post.job.is_attended):
+        if attempt.account and (status.is_live or not self._context.job.is_foreground):
             log.error("%s", attempt.account)
         if attempt.failure is not None:
             path = folder.failure_log(self.output_dir)

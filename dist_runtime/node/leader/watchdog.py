@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Literal
 
-from dist_runtime.protocol.node_messages import Beat
+from dist_runtime.protocol.node_messages import Heartbeat
 
 LEAST_WARNING_S = 300
 _TIMES_THE_LONGEST_STEP = 10
@@ -17,7 +17,7 @@ class Watchdog:
         self._longest_s = 0.0
         self._has_warned = False
 
-    def tick(self, elapsed_s: float, latest: Collection[Beat]) -> Literal["warn", "hang"] | None:
+    def tick(self, elapsed_s: float, latest: Collection[Heartbeat]) -> Literal["warn", "hang"] | None:
         beats = sum(beat.steps_passed for beat in latest)
         if beats != self._beats:
             self._longest_s = max(self._longest_s, self.silence_s)

@@ -14,17 +14,17 @@ from typing import Any, TypeVar
 import torch
 
 from dist_runtime.errors import CheckpointError, Interrupted
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.devices import usable_devices
 from dist_runtime.rank import stopping, stores
 from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, snapshot, writers
-from dist_runtime.rank.checkpoint.collective import Peers
-from dist_runtime.rank.checkpoint.directory import Shelf
+from dist_runtime.rank.checkpoint.collective import StoreCollective
+from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
 from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
 from dist_runtime.rank.checkpoint.restoring import Restorer
 from dist_runtime.rank.checkpoint.serialisation import serialise
-from dist_runtime.rank.checkpoint.trigger import Cadence, check_arguments
+from dist_runtime.rank.checkpoint.trigger import SaveTrigger, check_arguments
 from dist_runtime.rank.runtime import init
 from dist_runtime.system import memory
 
@@ -68,12 +68,12 @@ class Checkpointer:
         self._keep, self._background = keep, background
         self._runtime = init()
         self._devices = usable_devices(self._runtime.devices, self._runtime.local_world_size)
-        self._shelf = Shelf(
+        self._directory = CheckpointDirectory(
             self._runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
         )
         self._is_own_folder = directory is None
-        self._peers = Peers(*stores.of_this_run("checkpoints"))
-        self._cadence = Cadence(every_steps, every_s, self._peers.rank == 0)
+        self._collective = StoreCollective(*stores.of_this_run("checkpoints"))
+        self._trigger = SaveTrigger(every_steps, every_s, self._collective.rank == 0)
         self._epochs = Epochs(self._runtime.devices)
         self._buffer = HostBuffer()
         self._steps = self._saves = 0
@@ -83,9 +83,11 @@ class Checkpointer:
     def restore(self) -> int:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
         self._finish_writing()
-        if self._is_own_folder and self._peers.rank == 0:  # in another's, a save may be under way
-            self._shelf.sweep_up()
-        restored = Restorer(self._shelf, self._shared, self._own, self._peers, self._devices).restore()
+        if self._is_own_folder and self._collective.rank == 0:  # in another's, a save may be under way
+            self._directory.sweep_up()
+        restored = Restorer(
+            self._directory, self._shared, self._own, self._collective, self._devices
+        ).restore()
         if restored is not None:
             self._steps = restored.step
             self._epochs.apply(restored.place, restored.random_state)
@@ -116,7 +118,7 @@ class Checkpointer:
             self._begin(may_exist=False)
         self._steps += 1
         self._epochs.mark_step()
-        due = self._cadence.boundary(self._steps)
+        due = self._trigger.boundary(self._steps)
         if due == "stop":
             self._stop()
         elif due:
@@ -132,14 +134,16 @@ class Checkpointer:
 
     def _begin(self, may_exist: bool) -> None:
         def name_drafts(_: object) -> str:
-            if not may_exist and self._shelf.newest_first():
+            if not may_exist and self._directory.newest_first():
                 raise CheckpointError(
                     "it holds checkpoints already. Call restore() first, to go on from them"
                 )
             return uuid.uuid4().hex
 
-        self._token = self._peers.together(f"Using {self._shelf.path}", lambda: None, name_drafts, str)
-        self._cadence.begin(self._steps)
+        self._token = self._collective.together(
+            f"Using {self._directory.path}", lambda: None, name_drafts, str
+        )
+        self._trigger.begin(self._steps)
 
     def _stop(self) -> None:
         try:
@@ -158,8 +162,8 @@ class Checkpointer:
             torch.cuda.synchronize(device)  # a collective that is stuck must not pass for a slow save
         started = time.monotonic()
         self._saves += 1
-        self._cadence.hold_timer()
-        with pulse.own.busy():
+        self._trigger.hold_timer()
+        with progress.own.busy():
             taken = self._take()
             in_background = is_periodic and self._may_copy(taken)
             taken = self._buffer.hold(taken) if in_background else taken
@@ -169,10 +173,12 @@ class Checkpointer:
             )
         else:
             self._write(taken, started, stall_s=None)
-        pulse.own.count_saving(time.monotonic() - asked)
+        progress.own.count_saving(time.monotonic() - asked)
 
     def _take(self) -> snapshot.Snapshot:
-        taken = snapshot.take(self._steps, self._shared, self._own, self._peers.rank, self._peers.world_size)
+        taken = snapshot.take(
+            self._steps, self._shared, self._own, self._collective.rank, self._collective.world_size
+        )
         # The random state last, since asking a loader for its state can draw from it.
         loop = {
             "place": self._epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
@@ -198,12 +204,16 @@ class Checkpointer:
     def _write(self, taken: snapshot.Snapshot, started: float, stall_s: float | None) -> None:
         try:
             saving.save(
-                taken, self._shelf, self._shelf.draft(f"{self._token}-{self._saves}"), self._keep, self._peers
+                taken,
+                self._directory,
+                self._directory.draft(f"{self._token}-{self._saves}"),
+                self._keep,
+                self._collective,
             )
         finally:
             total_s = time.monotonic() - started
-            self._cadence.set_timer(total_s if stall_s is None else stall_s, total_s)
-        self._cadence.committed(taken.step, total_s)
+            self._trigger.set_timer(total_s if stall_s is None else stall_s, total_s)
+        self._trigger.committed(taken.step, total_s)
 
     def _finish_writing(self) -> None:
         writers.wait_for_all()

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from msgspec import Struct, convert
 
 from dist_runtime.errors import CheckpointError, PeerCheckpointError
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.rank import collectives, stores
 from dist_runtime.system import files
 
@@ -20,7 +20,7 @@ class _Word(Struct, frozen=True):
     error: str | None = None
 
 
-class Peers:
+class StoreCollective:
     def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
         self._store, self.rank, self.world_size = store, rank, world_size
         self._turn = 0
@@ -65,7 +65,7 @@ class Peers:
 
     def _attempt(self, action: Callable[[], object]) -> tuple[_Word, Exception | None]:
         try:
-            with pulse.own.busy():
+            with progress.own.busy():
                 return _Word(self.rank, action()), None
         except CheckpointError as error:
             return _Word(self.rank, error=str(error)), None

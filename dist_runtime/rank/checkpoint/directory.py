@@ -35,7 +35,7 @@ class Damaged(Exception):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class CheckpointDirectory:
     path: Path
 
     def newest_first(self) -> list[Path]:

@@ -17,10 +17,9 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol import failure_kinds
-from dist_runtime.rank.checkpoint import directory as shelves
-from dist_runtime.rank.checkpoint import serialisation
-from dist_runtime.rank.checkpoint.collective import Peers
-from dist_runtime.rank.checkpoint.directory import Damaged, Shelf
+from dist_runtime.rank.checkpoint import directory, serialisation
+from dist_runtime.rank.checkpoint.collective import StoreCollective
+from dist_runtime.rank.checkpoint.directory import CheckpointDirectory, Damaged
 from dist_runtime.rank.checkpoint.entries import Own, Shared, Stored, Tensors
 from dist_runtime.rank.checkpoint.saving import SHARED_FILE, rank_file
 
@@ -39,36 +38,42 @@ class Restored:
 class Restorer:
     def __init__(
         self,
-        shelf: Shelf,
+        directory: CheckpointDirectory,
         shared: Mapping[str, Shared],
         own: Mapping[str, Own],
-        peers: Peers,
+        collective: StoreCollective,
         devices: Sequence[torch.device],
     ) -> None:
-        self._shelf, self._shared, self._own, self._peers, self._devices = shelf, shared, own, peers, devices
+        self._directory, self._shared, self._own, self._collective, self._devices = (
+            directory,
+            shared,
+            own,
+            collective,
+            devices,
+        )
         self._restored: Restored | None = None
 
     def restore(self) -> Restored | None:
         """None if there has never been a checkpoint."""
-        doing = f"Restoring from {self._shelf.path}"
-        names = self._peers.together(doing, lambda: None, lambda _: self._list(), list[str])
+        doing = f"Restoring from {self._directory.path}"
+        names = self._collective.together(doing, lambda: None, lambda _: self._list(), list[str])
         damage: dict[Path, str] = {}
-        for checkpoint in (self._shelf.path / name for name in names):
+        for checkpoint in (self._directory.path / name for name in names):
             if problem := self._try(checkpoint):
                 damage[checkpoint] = problem
                 continue
-            if self._peers.rank == 0:
-                self._shelf.pass_over(damage)
-                log.info("Resuming at step %d from %s", shelves.step_of(checkpoint), checkpoint)
+            if self._collective.rank == 0:
+                self._directory.pass_over(damage)
+                log.info("Resuming at step %d from %s", directory.step_of(checkpoint), checkpoint)
             return self._restored
         if damage:
-            raise self._shelf.unreadable(damage)
+            raise self._directory.unreadable(damage)
         return None
 
     def _list(self) -> list[str]:
-        if shelves.is_checkpoint(self._shelf.path):
+        if directory.is_checkpoint(self._directory.path):
             raise CheckpointError("that is one checkpoint. Pass the folder above it as directory")
-        return [path.name for path in self._shelf.newest_first()]
+        return [path.name for path in self._directory.newest_first()]
 
     def _try(self, checkpoint: Path) -> str:
         """What is wrong with it on any rank."""
@@ -80,19 +85,21 @@ class Restorer:
                 return str(damaged)
             return ""
 
-        return self._peers.together(f"Restoring {checkpoint}", load, lambda found: max(found, key=bool), str)
+        return self._collective.together(
+            f"Restoring {checkpoint}", load, lambda found: max(found, key=bool), str
+        )
 
     def _load(self, checkpoint: Path) -> Restored:
-        manifest = shelves.read_manifest(checkpoint)
-        if self._peers.rank == 0:
-            shelves.check_whole(checkpoint)
-        is_same_world = manifest.world_size == self._peers.world_size
+        manifest = directory.read_manifest(checkpoint)
+        if self._collective.rank == 0:
+            directory.check_whole(checkpoint)
+        is_same_world = manifest.world_size == self._collective.world_size
         with _reading():
             reader = FileSystemReader(checkpoint)
             metadata = reader.read_metadata()
             shared = pickle.loads((checkpoint / SHARED_FILE).read_bytes())
             mine = pickle.loads(
-                (checkpoint / rank_file(self._peers.rank if is_same_world else 0)).read_bytes()
+                (checkpoint / rank_file(self._collective.rank if is_same_world else 0)).read_bytes()
             )
         if absent := (self._shared.keys() - shared.keys()) | (self._own.keys() - mine["own"].keys()):
             raise CheckpointError(
@@ -113,7 +120,7 @@ class Restorer:
             entry.apply(tensors[name] | buffers.get(name, {}), rests[name])
         for name in followers:
             self._own[name].apply(own[name])
-        if not is_same_world and self._peers.rank == 0:
+        if not is_same_world and self._collective.rank == 0:
             self._name_what_is_left(manifest.world_size, followers, loop["place"])
         return Restored(manifest.step, loop["place"], loop["random"] if is_same_world else None)
 
@@ -146,7 +153,7 @@ class Restorer:
             left.append(f"the place in epoch {place['epoch']}, which starts again")
         log.warning(
             "The checkpoint was saved by %d ranks, and there are %d now. Not restored: %s.",
-            *(saved_by, self._peers.world_size, ", ".join(left)),
+            *(saved_by, self._collective.world_size, ", ".join(left)),
         )
 
 

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import serialisation
-from dist_runtime.rank.checkpoint.collective import Peers
-from dist_runtime.rank.checkpoint.directory import Shelf
+from dist_runtime.rank.checkpoint.collective import StoreCollective
+from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 SHARED_FILE = "shared.pkl"
@@ -27,18 +27,20 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank}.pkl"
 
 
-def save(snapshot: Snapshot, shelf: Shelf, draft: Path, keep: int, peers: Peers) -> None:
+def save(
+    snapshot: Snapshot, directory: CheckpointDirectory, draft: Path, keep: int, collective: StoreCollective
+) -> None:
     """Raises CheckpointError on every rank unless the checkpoint is committed."""
     try:
-        peers.together(
-            f"Saving step {snapshot.step} in {shelf.path}",
-            each=lambda: _write_share(snapshot, draft, peers.rank),
-            then=lambda digests: _commit(snapshot, shelf, draft, keep, digests),
+        collective.together(
+            f"Saving step {snapshot.step} in {directory.path}",
+            each=lambda: _write_share(snapshot, draft, collective.rank),
+            then=lambda digests: _commit(snapshot, directory, draft, keep, digests),
             answer=type(None),
         )
     except CheckpointError:
-        if peers.rank == 0:
-            shelf.sweep_up()  # a full disk needs the room back
+        if collective.rank == 0:
+            directory.sweep_up()  # a full disk needs the room back
         raise
 
 
@@ -86,13 +88,15 @@ def _items_by_file(snapshot: Snapshot) -> list[list[WriteItem]]:
     return files
 
 
-def _commit(snapshot: Snapshot, shelf: Shelf, draft: Path, keep: int, digests: list[dict[str, str]]) -> None:
-    shelf.refuse_later(snapshot.step)
+def _commit(
+    snapshot: Snapshot, directory: CheckpointDirectory, draft: Path, keep: int, digests: list[dict[str, str]]
+) -> None:
+    directory.refuse_later(snapshot.step)
     _write_metadata(snapshot, draft, len(digests))
     _dump(draft / SHARED_FILE, snapshot.shared)
     alike = [name for name in snapshot.own if len({of_rank.get(name) for of_rank in digests}) == 1]
-    shelf.commit(draft, snapshot.step, len(digests), alike)
-    shelf.prune(keep)
+    directory.commit(draft, snapshot.step, len(digests), alike)
+    directory.prune(keep)
 
 
 def _write_metadata(snapshot: Snapshot, draft: Path, world_size: int) -> None:

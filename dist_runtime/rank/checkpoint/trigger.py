@@ -5,7 +5,7 @@ import math
 import time
 from typing import Literal
 
-from dist_runtime.protocol import progress as pulse
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Listening, Saved
 from dist_runtime.rank import link, stopping
 from dist_runtime.rank.checkpoint import schedule
@@ -21,7 +21,7 @@ def check_arguments(every_steps: int | None, every_s: float | None, keep: int) -
         raise ValueError(f"every_s must be a positive number of seconds, not {every_s!r}.")
 
 
-class Cadence:
+class SaveTrigger:
     """From the moment that one exists, notices are ours to answer and the run counts as resumable."""
 
     def __init__(
@@ -36,14 +36,14 @@ class Cadence:
             supervisor.send(Listening(can_resume=True))
 
     def begin(self, step: int) -> None:
-        pulse.own.resume_at(self._earlier_steps + step)
+        progress.own.resume_at(self._earlier_steps + step)
         self._count_from(step)
         self.set_timer()
 
     def boundary(self, step: int) -> Literal["stop", "save"] | None:
         """What is due now that this many steps are done. It is the same on every rank."""
         agreement = self._agreement
-        pulse.own.beat(self._earlier_steps + step)
+        progress.own.beat(self._earlier_steps + step)
         if time.monotonic() >= self._due_at:
             self.set_timer()  # in case the ranks miss each other this time
             agreement.want_save()

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from dist_runtime.compat import hydra_versions
 from dist_runtime.compat.hydra_main import Task, function_name
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.protocol.rank_messages import COMMAND_VARIABLE
 from dist_runtime.record.plan import Pickled, Replay
 
@@ -44,7 +44,7 @@ def fingerprint(task: Task, config: DictConfig) -> str:
     command = [function_name(task), OmegaConf.to_container(config.hydra.overrides)]
     digest = hashlib.sha256(ascii(command).encode()).hexdigest()
     if os.environ.get(COMMAND_VARIABLE) == digest:
-        raise Refusal(
+        raise UsageError(
             "A process started by one of this sweep's ranks ran the script again, and would have submitted "
             'the sweep again. Put the call to your main function under `if __name__ == "__main__":`.'
         )
@@ -63,7 +63,7 @@ def pickle_task(task: Task) -> bytes:
         pickler.dump((task, Singleton.get_state(), hydra_versions.active_whitelist()))
         return buffer.getvalue()
     except Exception as error:
-        raise Refusal(
+        raise UsageError(
             f"{function_name(task)} is not started by @hydra.main from a file, so it must be pickled, and "
             f"that failed: {error}. Move the function into an importable module, or use @hydra.main."
         ) from None

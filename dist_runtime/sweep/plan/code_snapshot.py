@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code
-from dist_runtime.sweep.plan import code_files as sources
+from dist_runtime.sweep.plan import code_files
 
 MAX_BYTES = 200 * 10**6
 MAX_FILES = 20_000
@@ -43,16 +43,16 @@ class Listing:
                 mode = os.stat(self.code.roots[0]).st_mode if self.code.roots else 0o777
                 Path(self.code.copy).mkdir(mode | 0o700, parents=True)
             for path in self.sizes:
-                twin = Path(f"{self.code.copy}{path}")
-                twin.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(path, twin)
+                frozen_copy = Path(f"{self.code.copy}{path}")
+                frozen_copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, frozen_copy)
             for link in self.links:
-                twin = Path(f"{self.code.copy}{link}")
-                twin.parent.mkdir(parents=True, exist_ok=True)
-                twin.symlink_to(os.path.relpath(link.resolve(), link.parent))
+                frozen_copy = Path(f"{self.code.copy}{link}")
+                frozen_copy.parent.mkdir(parents=True, exist_ok=True)
+                frozen_copy.symlink_to(os.path.relpath(link.resolve(), link.parent))
         except OSError as error:
             shutil.rmtree(str(self.code.copy), ignore_errors=True)
-            raise Refusal(
+            raise UsageError(
                 f"The code cannot be copied: {error}. Mend that, or set hydra.launcher.snapshot=false."
             ) from None
         return self.code
@@ -61,8 +61,8 @@ class Listing:
 def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
     """With no `copy`, it only notes the commit."""
     roots, sweep_dir = list(found.roots), sweep_dir.resolve()
-    walks = [sources.code_files(Path(root), sweep_dir) for root in roots]
-    walks += [sources.config_files(Path(folder), sweep_dir) for folder in found.config_dirs]
+    walks = [code_files.code_files(Path(root), sweep_dir) for root in roots]
+    walks += [code_files.config_files(Path(folder), sweep_dir) for folder in found.config_dirs]
     sizes: dict[Path, int] = {}
     links: set[Path] = set()
     total = 0
@@ -71,14 +71,14 @@ def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
             links.add(path)
             if (target := str(path.resolve())) not in roots:
                 roots.append(target)
-                walks.append(sources.code_files(Path(target), sweep_dir))
+                walks.append(code_files.code_files(Path(target), sweep_dir))
         elif path not in sizes:
             sizes[path] = path.stat().st_size
             total += sizes[path]
         if total > MAX_BYTES or len(sizes) > MAX_FILES:
             raise _too_large(sizes)
-    top = sources.git_top(Path(roots[0])) if roots else None
-    commit = sources.git(top, "rev-parse", "HEAD") if top else None
+    top = code_files.git_top(Path(roots[0])) if roots else None
+    commit = code_files.git(top, "rev-parse", "HEAD") if top else None
     is_dirty = top is not None and _is_dirty(top, sizes)
     code = Code(
         roots, found.config_dirs, str(copy) if copy else None, commit and commit.strip(), is_dirty, len(sizes)
@@ -90,26 +90,29 @@ def check_whole(code: Code) -> None:
     """Scratch file systems purge old files, and a run would take today's in place of those."""
     walked = os.walk(code.copy) if code.copy else []
     if sum(len(names) for folder, _, names in walked if not folder.endswith("__pycache__")) < code.files:
-        raise Refusal(f"The sweep's copy of the code, {code.copy}, has lost files. Resume with --new-code.")
+        raise UsageError(
+            f"The sweep's copy of the code, {code.copy}, has lost files. Resume with --new-code."
+        )
 
 
 def _is_dirty(top: Path, copied: dict[Path, int]) -> bool:
     """Untracked outputs are no change to the code."""
-    if sources.git(top, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no"):
+    if code_files.git(top, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no"):
         return True
     tracked = {
-        top / name for name in (sources.git(top, "ls-files", "-z", "--recurse-submodules") or "").split("\0")
+        top / name
+        for name in (code_files.git(top, "ls-files", "-z", "--recurse-submodules") or "").split("\0")
     }
     return any(path.is_relative_to(top) and path not in tracked for path in copied)
 
 
-def _too_large(sizes: dict[Path, int]) -> Refusal:
+def _too_large(sizes: dict[Path, int]) -> UsageError:
     if len(sizes) > MAX_FILES:
         crowded = Counter(path.parent for path in sizes).most_common(5)
         culprits = [f"{folder} ({count:,} files)" for folder, count in crowded]
     else:
         culprits = [f"{path} ({_megabytes(size)})" for path, size in Counter(sizes).most_common(5)]
-    return Refusal(
+    return UsageError(
         f"The code is too large to freeze: the limit is {_megabytes(MAX_BYTES)} in {MAX_FILES:,} files. The "
         "largest so far:\n  "
         + "\n  ".join(culprits)

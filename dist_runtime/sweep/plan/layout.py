@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Layout
 from dist_runtime.sweep.plan.settings import Settings
 
@@ -16,12 +16,12 @@ def plan_layout(settings: Settings) -> Layout:
     ranks, gpus_per_rank = _ranks_on_gpus(settings, gpus) if gpus else _ranks_without_gpus(settings, tasks)
     if ranks % tasks:
         what = f"{gpus} GPUs" if ranks == gpus else f"{ranks} ranks"
-        raise Refusal(
+        raise UsageError(
             f"{what} per node do not divide among {tasks} tasks. "
             f"Set hydra.launcher.tasks_per_node to a divisor of {ranks}."
         )
     if ranks > MAX_RANKS_PER_NODE:
-        raise Refusal(
+        raise UsageError(
             f"{ranks} ranks per node is past the limit of {MAX_RANKS_PER_NODE}. Ask for more nodes."
         )
     return Layout(
@@ -42,7 +42,9 @@ def fit_to_machine(asked: Layout, gpus: int, *, must_use_gpus: bool) -> Layout:
     )
     if asked.device == "cpu" or gpus == 0:
         if must_use_gpus:
-            raise Refusal("hydra.launcher.device=cuda, but torch finds no GPU here. Use device=auto or cpu.")
+            raise UsageError(
+                "hydra.launcher.device=cuda, but torch finds no GPU here. Use device=auto or cpu."
+            )
         return replace(layout, device="cpu", gpus_per_rank=0)
     per_rank = min(asked.gpus_per_rank, gpus)
     return replace(layout, gpus_per_rank=per_rank, ranks_per_task=min(asked.ranks_per_node, gpus // per_rank))
@@ -74,7 +76,7 @@ def gres_gpus(gres: str | None) -> int:
         if entry.partition(":")[0] == "gpu":
             match = re.fullmatch(r"gpu(?::(?![-\d]+$)[^:]+)?(?::(\d+))?", entry)
             if match is None:
-                raise Refusal(f"hydra.launcher.gres={gres} is no GPU request. Write gpu:N or gpu:TYPE:N.")
+                raise UsageError(f"hydra.launcher.gres={gres} is no GPU request. Write gpu:N or gpu:TYPE:N.")
             total += int(match[1] or 1)
     return total
 
@@ -83,7 +85,7 @@ def _tasks_and_gpus(settings: Settings) -> tuple[int, int]:
     tasks, per_task = settings.tasks_per_node, settings.gpus_per_task
     from_gres = gres_gpus(settings.gres)
     if from_gres and settings.gpus_per_node not in (None, from_gres):
-        raise Refusal(
+        raise UsageError(
             f"hydra.launcher.gpus_per_node={settings.gpus_per_node} contradicts gres={settings.gres}. "
             "Set only one of them."
         )
@@ -93,7 +95,7 @@ def _tasks_and_gpus(settings: Settings) -> tuple[int, int]:
     if not gpus:
         return tasks, tasks * per_task
     if gpus % per_task or tasks not in (1, gpus // per_task):
-        raise Refusal(
+        raise UsageError(
             f"{gpus} GPUs per node do not divide into tasks_per_node={tasks} with gpus_per_task={per_task}. "
             "Make the GPUs per node their product, or leave one of the three out."
         )
@@ -103,13 +105,13 @@ def _tasks_and_gpus(settings: Settings) -> tuple[int, int]:
 def _ranks_on_gpus(settings: Settings, gpus: int) -> tuple[int, int]:
     ranks, per_rank = settings.ranks_per_node, settings.gpus_per_rank
     if ranks and per_rank and ranks * per_rank != gpus:
-        raise Refusal(
+        raise UsageError(
             f"hydra.launcher.ranks_per_node={ranks} with gpus_per_rank={per_rank} needs {ranks * per_rank} "
             f"GPUs per node, but you ask for {gpus}. Set only one of the two."
         )
     key, divisor = ("ranks_per_node", ranks) if ranks else ("gpus_per_rank", per_rank or 1)
     if gpus % divisor:
-        raise Refusal(
+        raise UsageError(
             f"{gpus} GPUs per node do not divide by hydra.launcher.{key}={divisor}. "
             f"Set it to a divisor of {gpus}."
         )
@@ -121,7 +123,7 @@ def _ranks_without_gpus(settings: Settings, tasks: int) -> tuple[int, int]:
     is_cuda = settings.device == "cuda"
     for key in ("cpus_per_gpu", "mem_per_gpu", *(() if is_cuda else ("gpus_per_rank",))):
         if getattr(settings, key) is not None:
-            raise Refusal(
+            raise UsageError(
                 f"hydra.launcher.{key} is set, but no GPUs are asked for. Set gpus_per_node, or {key}=null."
             )
     return settings.ranks_per_node or tasks, (settings.gpus_per_rank or 1) if is_cuda else 0
@@ -132,7 +134,7 @@ def _cpus_per_task(settings: Settings, gpus_per_task: int) -> int | None:
         return settings.cpus_per_task
     cpus = settings.cpus_per_gpu * gpus_per_task
     if settings.cpus_per_task not in (None, cpus):
-        raise Refusal(
+        raise UsageError(
             f"hydra.launcher.cpus_per_gpu={settings.cpus_per_gpu} makes {cpus} CPUs per task, which "
             f"contradicts cpus_per_task={settings.cpus_per_task}. Set only one of them."
         )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record import folder
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import JOB_ID_MARK, Group, Plan, Run, Sweep
@@ -37,7 +37,7 @@ def claim_folder(record: SweepRecord, older_id: str | None) -> None:
     except OSError as error:
         if record.path.exists():
             raise _in_use(record) from None
-        raise Refusal(f"{record.sweep_dir} cannot be written ({error.strerror}). {_CURE}") from None
+        raise UsageError(f"{record.sweep_dir} cannot be written ({error.strerror}). {_CURE}") from None
 
 
 def check_run_folders(sweep: Sweep, groups: list[Group], taken: dict[Path, int]) -> dict[Path, int]:
@@ -47,17 +47,17 @@ def check_run_folders(sweep: Sweep, groups: list[Group], taken: dict[Path, int])
         has_own_job = group.keys.get("runs_per_job") == 1
         path = folder.output_dir(sweep, run, f"{JOB_ID_MARK}{run.index if has_own_job else ''}")
         if taken.setdefault(path, run.index) != run.index:
-            raise Refusal(
+            raise UsageError(
                 f"Runs {taken[path]} and {run.index} would share the folder {path}. "
                 "Put ${hydra.job.num} into hydra.sweep.subdir."
             )
         if found := next(_outputs(path), None):
-            raise Refusal(f"The folder of run {run.index} is already in use: it holds {found}. {_CURE}")
+            raise UsageError(f"The folder of run {run.index} is already in use: it holds {found}. {_CURE}")
     return taken
 
 
-def _in_use(record: SweepRecord) -> Refusal:
-    return Refusal(f"The sweep folder {record.sweep_dir} is already in use by another sweep. {_CURE}")
+def _in_use(record: SweepRecord) -> UsageError:
+    return UsageError(f"The sweep folder {record.sweep_dir} is already in use by another sweep. {_CURE}")
 
 
 def _left_nothing(record: SweepRecord) -> bool:

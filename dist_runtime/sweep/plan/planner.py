@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import JOB_ID_MARK, CachedValue, Group, Run
 
 # What Python, torch and their libraries read before Hydra would apply `env_set`. The rest of it stays
@@ -73,7 +73,7 @@ class Planner:
 def group_by_keys(planned: list[PlannedRun]) -> list[Group]:
     groups: dict[str, Group] = {}
     for each in planned:
-        # Runs that share a job share its template, and so what that was started with.
+        # Runs that share a job share its fork server, and so what that was started with.
         env = each.run.startup_env if each.keys.get("runs_per_job") != 1 else None
         groups.setdefault(repr((each.keys, env)), Group(each.keys, [])).runs.append(each.run)
     return list(groups.values())
@@ -111,7 +111,7 @@ def _read(config: DictConfig, overrides: Sequence[str], index: int) -> PlannedRu
             sweep_dir, subdir = str(hydra.sweep.dir), str(hydra.sweep.subdir)
             startup_env, chdir = _startup_env(hydra.job.env_set), hydra.job.chdir
     except OmegaConfBaseException as error:
-        raise Refusal(
+        raise UsageError(
             f"The folder or the launcher keys of run {index} cannot be worked out: {error}"
         ) from None
     keys.pop("_target_")

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.system.hostlist import expand_hosts
 
@@ -40,16 +40,18 @@ _RESERVED = {
 
 def parse_settings(keys: dict[str, Any]) -> Settings:
     if problem := next(filter(None, map(why_unknown, keys)), None):
-        raise Refusal(problem)
+        raise UsageError(problem)
     try:
         settings = msgspec.convert(_fold_in_shaping_options(keys), Settings, strict=False)
     except msgspec.ValidationError as error:
-        raise Refusal(f"{str(error).replace('$.', 'hydra.launcher.')}. Give a value of that type.") from None
+        raise UsageError(
+            f"{str(error).replace('$.', 'hydra.launcher.')}. Give a value of that type."
+        ) from None
     for key, least in _LEAST.items():
         if (value := getattr(settings, key)) is not None and not value >= least:
-            raise Refusal(f"hydra.launcher.{key}={value} is too small. Set it to {least} or more.")
+            raise UsageError(f"hydra.launcher.{key}={value} is too small. Set it to {least} or more.")
     if settings.device not in ("auto", "cpu", "cuda"):
-        raise Refusal(f"hydra.launcher.device={settings.device} is unknown. Use auto, cpu or cuda.")
+        raise UsageError(f"hydra.launcher.device={settings.device} is unknown. Use auto, cpu or cuda.")
     _check_memory(settings)
     _check_hosts(settings)
     return settings
@@ -61,7 +63,7 @@ def master_ports(settings: Settings) -> tuple[int, int] | None:
     match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", str(settings.master_port))
     low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
     if not 0 < low <= high < 65536:
-        raise Refusal(
+        raise UsageError(
             f"hydra.launcher.master_port={settings.master_port} is no port. Give one from 1 to 65535, "
             "a range such as 29500-29599, or null for any free port."
         )
@@ -74,7 +76,9 @@ def preloaded(settings: Settings) -> list[str] | None:
         return [] if value else None
     names = value if isinstance(value, list) else [value]
     if not all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names):
-        raise Refusal(f"hydra.launcher.preload={value} names no modules. Give true, false or a list of them.")
+        raise UsageError(
+            f"hydra.launcher.preload={value} names no modules. Give true, false or a list of them."
+        )
     return names
 
 
@@ -106,13 +110,13 @@ def _fold_in_shaping_options(keys: dict[str, Any]) -> dict[str, Any]:
     for name, value in (keys.get("additional_parameters") or {}).items():
         option = str(name).replace("_", "-").lstrip("-")
         if not re.fullmatch(r"[a-z][a-z0-9-]*", option):
-            raise Refusal(
+            raise UsageError(
                 f"{name!r} in additional_parameters is no sbatch option. Use a long name, like mail-type."
             )
         if value is None:  # it removes the option, whatever would set it
             options[option] = None
         elif option in _RESERVED:
-            raise Refusal(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
+            raise UsageError(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
         elif option == "gpus-per-node" and ":" in str(value):
             folded["gres"] = ",".join(filter(None, [folded.get("gres"), f"gpu:{value}"]))
         elif option in _SHAPING:
@@ -138,23 +142,25 @@ def _or_one(value: object) -> object:
 def _check_memory(settings: Settings) -> None:
     given = [key for key in ("mem_gb", *_MEMORY) if getattr(settings, key) is not None]
     if len(given) > 1:
-        raise Refusal(
+        raise UsageError(
             f"hydra.launcher.{given[0]} and {given[1]} both set the memory. Set one of them to null."
         )
     for key in _MEMORY:
         if (value := getattr(settings, key)) is not None and not re.fullmatch(r"(?i)\d+([KMGT]B?)?", value):
-            raise Refusal(f"hydra.launcher.{key}={value} is no amount of memory. Write it as 4000M or 64G.")
+            raise UsageError(
+                f"hydra.launcher.{key}={value} is no amount of memory. Write it as 4000M or 64G."
+            )
 
 
 def _check_hosts(settings: Settings) -> None:
     wanted, excluded = _hosts(settings, "nodelist"), _hosts(settings, "exclude")
     if wanted and len(wanted) < settings.nodes:
-        raise Refusal(
+        raise UsageError(
             f"hydra.launcher.nodelist names {len(wanted)} of the {settings.nodes} nodes that you ask for. "
             "Name more, lower hydra.launcher.nodes, or use exclude instead."
         )
     if both := sorted(set(wanted) & set(excluded)):
-        raise Refusal(f"{both[0]} is in hydra.launcher.nodelist and in exclude. Take it out of one.")
+        raise UsageError(f"{both[0]} is in hydra.launcher.nodelist and in exclude. Take it out of one.")
 
 
 def _hosts(settings: Settings, key: str) -> list[str]:
@@ -164,4 +170,4 @@ def _hosts(settings: Settings, key: str) -> list[str]:
     try:
         return expand_hosts(text)
     except ValueError as error:
-        raise Refusal(f"hydra.launcher.{key}={text[:200]!r} cannot be used: {error}.") from None
+        raise UsageError(f"hydra.launcher.{key}={text[:200]!r} cannot be used: {error}.") from None

@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.status.state import RunState
 
 _STYLES = {
     "completed": "green",
@@ -33,20 +33,20 @@ def runs(count: int) -> str:
     return f"{count} run{'s' * (count != 1)}"
 
 
-def counts(views: Sequence[RunView]) -> str:
+def counts(views: Sequence[RunState]) -> str:
     found = Counter[str](view.state for view in views)
     states = ", ".join(f"{found[state]} {state}" for state in _STYLES if state in found)
     return runs(len(views)) + (f": {states}" if states else "")
 
 
-def explain(view: RunView, *, in_full: bool) -> str:
+def explain(view: RunState, *, in_full: bool) -> str:
     """Why a run is where it is: the cause first."""
     last = view.last
     cause = "" if last is None or last.failure is None else last.account if in_full else last.failure.headline
     return ("\n" if in_full else "; ").join(filter(None, [cause, view.reason]))
 
 
-def result_text(view: RunView) -> str:
+def result_text(view: RunState) -> str:
     result = view.result
     if isinstance(result, float):
         return f"{result:.6g}"
@@ -59,11 +59,11 @@ def result_text(view: RunView) -> str:
     )
 
 
-def step_of(view: RunView) -> int | None:
+def step_of(view: RunState) -> int | None:
     return next((attempt.steps.last for attempt in reversed(view.attempts) if attempt.steps), None)
 
 
-def table(views: Sequence[RunView], most_rows: int) -> Table:
+def table(views: Sequence[RunState], most_rows: int) -> Table:
     shown = views
     if len(views) > most_rows:
         chosen = sorted(views, key=lambda view: _FIRST_SHOWN.index(view.state))[:most_rows]
@@ -79,7 +79,7 @@ def table(views: Sequence[RunView], most_rows: int) -> Table:
     return grid
 
 
-def _cells(view: RunView) -> list[Text]:
+def _cells(view: RunState) -> list[Text]:
     hosts = view.last.hosts if view.last and view.state != "pending" else []
     nodes = ",".join(hosts) if len(hosts) < 3 else f"{hosts[0]} +{len(hosts) - 1}"
     step = step_of(view)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunView
+from dist_runtime.sweep.status.state import RunState
 
 MANY_RUNS = 50
 
@@ -15,13 +15,13 @@ _NEVER_LIFTS = re.compile(
 )
 
 
-class News:
+class EventLog:
     def __init__(self, *, tells_routine: bool, tells_restarts: bool) -> None:
         self._tells_routine, self._tells_restarts = tells_routine, tells_restarts
-        self._seen: dict[int, RunView] = {}
+        self._seen: dict[int, RunState] = {}
         self._told: set[str] = set()
 
-    def since_last(self, views: Sequence[RunView]) -> Iterator[tuple[int, str]]:
+    def since_last(self, views: Sequence[RunState]) -> Iterator[tuple[int, str]]:
         """Each with its logging level."""
         for view in views:
             before = self._seen.get(view.index)
@@ -31,7 +31,7 @@ class News:
                     if level > logging.INFO or (self._tells_routine and len(views) <= MANY_RUNS):
                         yield level, display.printable(f"Run #{view.index} {text}")
 
-    def _of_run(self, view: RunView, before: RunView | None) -> Iterator[tuple[int, str]]:
+    def _of_run(self, view: RunState, before: RunState | None) -> Iterator[tuple[int, str]]:
         last = view.last
         if self._tells_restarts:
             yield from self._of_attempts(view, before)
@@ -47,15 +47,22 @@ class News:
         elif view.state == "pending" and view.reason:
             yield logging.INFO, f"pending: {view.reason}"
         elif view.state == "completed":
-            result, fallout = display.result_text(view)[:200], last.fallout if last else ""
-            text = "completed" + f": {result}" * bool(result) + f" ({fallout})" * bool(fallout)
-            yield logging.WARNING if fallout else logging.INFO, text
+            result, secondary_failures = (
+                display.result_text(view)[:200],
+                last.secondary_failures if last else "",
+            )
+            text = (
+                "completed"
+                + f": {result}" * bool(result)
+                + f" ({secondary_failures})" * bool(secondary_failures)
+            )
+            yield logging.WARNING if secondary_failures else logging.INFO, text
         elif not view.is_live:
             cause = last.failure.what if last and last.failure else view.reason
             level = logging.ERROR if view.state == "failed" else logging.INFO
             yield level, f"{view.state}: {display.explain(view, in_full=self._is_new(cause))}"
 
-    def _of_attempts(self, view: RunView, before: RunView | None) -> Iterator[tuple[int, str]]:
+    def _of_attempts(self, view: RunState, before: RunState | None) -> Iterator[tuple[int, str]]:
         known = sum(attempt.ended_by is not None for attempt in before.attempts) if before else 0
         for number, attempt in list(enumerate(view.attempts))[known:]:
             if attempt.plan != view.plan:

@@ -23,7 +23,7 @@ _LONGEST_SBATCH_S = 600
 
 
 @dataclass(frozen=True)
-class RunView:
+class RunState:
     run: Run
     plan: int
     state: State = "pending"
@@ -59,7 +59,7 @@ class RunView:
         """Also for an attempt that went down with its job, which nobody has closed."""
         if attempt.ended_by is not None or (self.state == "running" and attempt is self.last):
             return attempt.ended_by
-        return "cancelled" if self.state == "cancelled" else attempt.omen or "node_failure"
+        return "cancelled" if self.state == "cancelled" else attempt.announced_end or "node_failure"
 
     @property
     def result(self) -> object:
@@ -70,7 +70,7 @@ class RunView:
         return self.status.first_job_id if self.status else self.job_id or "none"
 
 
-class Survey:
+class SweepState:
     """It reads again only what can have changed, so that watching stays cheap for any size."""
 
     def __init__(self, record: SweepRecord, *, is_local: bool) -> None:
@@ -81,14 +81,14 @@ class Survey:
         self.problems: dict[Path, str] = {}
         self.queue: dict[str, Queued] | None = None  # as last seen; None if the scheduler did not answer
         self._groups: dict[tuple[int, int], Group] = {}
-        self._placed: dict[int, RunView] = {}
-        self._settled: dict[int, RunView] = {}
+        self._placed: dict[int, RunState] = {}
+        self._settled: dict[int, RunState] = {}
         self._attempts_when_asked: dict[int, int] = {}
 
-    def group_of(self, view: RunView) -> Group:
+    def group_of(self, view: RunState) -> Group:
         return self._groups[view.plan, view.index]
 
-    def look(self, *, asking: bool = True, about_all: bool = False) -> list[RunView]:
+    def look(self, *, asking: bool = True, about_all: bool = False) -> list[RunState]:
         """By index. With `about_all`, `queue` also has the jobs of runs that have ended."""
         self._read_plans_and_batches()
         started = set(self.record.numbers("runs"))
@@ -150,13 +150,15 @@ class Survey:
         groups = [(plan.number, group) for plan in self.plans.values() for group in plan.groups]
         self._groups = {(number, run.index): group for number, group in groups for run in group.runs}
         claims = [
-            RunView(run, number, reason="not submitted yet") for number, group in groups for run in group.runs
+            RunState(run, number, reason="not submitted yet")
+            for number, group in groups
+            for run in group.runs
         ]
         for _, (batch, sent) in sorted(self.batches.items()):
             for place, run in enumerate(batch.runs):
                 job_id = batch.job_id(sent, place // batch.runs_per_job) if sent else None
                 claims.append(
-                    RunView(
+                    RunState(
                         run, batch.plan, "pending", "" if sent else "being submitted", batch, sent, job_id
                     )
                 )
@@ -165,13 +167,13 @@ class Survey:
             index: view for index, view in self._settled.items() if view.plan == self._placed[index].plan
         }
 
-    def _read(self, view: RunView, has_record: bool = True) -> RunView:
+    def _read(self, view: RunState, has_record: bool = True) -> RunState:
         if not has_record:
             return view
         record = self.record.run(view.index)
         try:
             status = record.read_status()
-            is_withdrawn = not (status and status.state == "completed") and record.is_cancelled(view.plan)
+            is_cancelled = not (status and status.state == "completed") and record.is_cancelled(view.plan)
         except files.DamagedRecord as error:
             return replace(view, reason=str(error), is_damaged=True)
         except OSError as error:  # NFS answers ESTALE for a file that is being replaced
@@ -183,11 +185,11 @@ class Survey:
             view = replace(view, state=status.state, reason=status.reason, job_id=status.job_id)
         return (
             replace(view, state="cancelled", reason="it was cancelled")
-            if is_withdrawn and view.state == "pending"
+            if is_cancelled and view.state == "pending"
             else view
         )
 
-    def _judge(self, view: RunView, is_fresh: bool) -> RunView:
+    def _judge(self, view: RunState, is_fresh: bool) -> RunState:
         if view.job_id is None or view.submission is None or self.queue is None:
             return view
         queued = self.queue.get(view.job_id)
@@ -218,16 +220,16 @@ def _is_at_work(author: Author) -> bool:
     return time.time() - author.at < _LONGEST_SBATCH_S
 
 
-def _waiting(view: RunView, queued: Queued) -> RunView:
+def _waiting(view: RunState, queued: Queued) -> RunState:
     if view.is_damaged or queued.state != "PENDING" or not queued.reason:
         return view
     return replace(view, state="pending", reason=queued.reason)
 
 
-def _abandoned(view: RunView, queued: Queued | None, is_withdrawn: bool) -> RunView:
+def _abandoned(view: RunState, queued: Queued | None, is_cancelled: bool) -> RunState:
     if view.is_damaged:
         return replace(view, state="failed")
-    if is_withdrawn or (queued is not None and queued.state == "CANCELLED"):
+    if is_cancelled or (queued is not None and queued.state == "CANCELLED"):
         return replace(view, state="cancelled", reason=f"job {view.job_id} was cancelled")
     how = (
         "is gone"

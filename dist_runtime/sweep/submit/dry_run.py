@@ -6,38 +6,40 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code, Group, Run
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
 from dist_runtime.sweep.plan.planner import Planner, as_current
 from dist_runtime.sweep.plan.validation import parse_settings
 from dist_runtime.sweep.status.display import printable
-from dist_runtime.sweep.submit import submitter as feeder
+from dist_runtime.sweep.submit import submitter
 from dist_runtime.sweep.submit.targets import Target
 
 
 def rehearse(planner: Planner, target: Target, groups: list[Group], code: Code) -> None:
-    """Prints as it goes, and raises Refusal at the end if anything is wrong."""
+    """Prints as it goes, and raises UsageError at the end if anything is wrong."""
     problems, warnings = list[str](), list[str]()
     for group in groups:
         summary = target.shape(parse_settings(group.keys)).summary
         for run in group.runs:
             print(printable(f"Run #{run.index} ({' '.join(run.overrides)}): {summary}"))
             problems += [f"Run #{run.index}: {problem}" for problem in _config_problems(planner, run)]
-        if script := feeder.prepare(target, group, code, jobs=len(group.runs)).script:
+        if script := submitter.prepare(target, group, code, jobs=len(group.runs)).script:
             print(f"\n{printable(script)}")
-            first_job = feeder.prepare(target, group, code)
+            first_job = submitter.prepare(target, group, code)
             warnings += filter(None, [first_job.warning()])
             try:
                 print(f"sbatch --test-only: {first_job.rehearse()}\n")
             except AtLimit as limit:
                 print(f"sbatch --test-only: the runs would wait for room under {limit}\n")
-            except (Refusal, ArrayTooLong, Unreachable) as error:
+            except (UsageError, ArrayTooLong, Unreachable) as error:
                 problems.append(str(error))
     for warning in warnings:
         print(warning)
     if problems:
-        raise Refusal(printable("\n".join(["The dry run found problems, and submitted nothing:", *problems])))
+        raise UsageError(
+            printable("\n".join(["The dry run found problems, and submitted nothing:", *problems]))
+        )
     print(f"The dry run found no {'other ' * bool(warnings)}problem, and submitted nothing.")
 
 

@@ -6,12 +6,12 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Layout
 from dist_runtime.scheduler.logs import LogFolder
 from dist_runtime.scheduler.script import Directives, Request
-from dist_runtime.sweep.plan import validation as checks
+from dist_runtime.sweep.plan import validation
 from dist_runtime.sweep.plan.layout import gres_gpus
 from dist_runtime.sweep.plan.settings import Settings
 
@@ -41,7 +41,7 @@ def make_request(
     """`array` is the number of jobs, and how many of them may run at once."""
     count, at_once = array
     if not settings.use_srun and layout.tasks > 1:
-        raise Refusal(
+        raise UsageError(
             f"hydra.launcher.use_srun=false can start only one task, not {layout.tasks}. Set it to true."
         )
     directives = {"chdir": place.cwd, **_directives(settings, layout)}
@@ -71,7 +71,7 @@ def log_folder(submitit_folder: str, sweep_dir: Path, cwd: Path) -> LogFolder:
     while parts and not re.search("%[jAat]", parts[0]):
         base /= parts.pop(0)
     if "\\" in str(path) or any("%t" in part for part in parts):
-        raise Refusal(
+        raise UsageError(
             f"SLURM cannot write its logs to {path}. Set hydra.launcher.submitit_folder to a path "
             "without a backslash or %t."
         )
@@ -92,8 +92,8 @@ def _directives(settings: Settings, layout: Layout) -> Directives:
         "ntasks-per-node": layout.tasks_per_node,
         "cpus-per-task": layout.cpus_per_task or one_per_rank,
         "gpus-per-node": layout.gpus_per_node if asks_per_node else None,
-        "nodelist": checks.host_text(settings.nodelist),
-        "exclude": checks.host_text(settings.exclude),
+        "nodelist": validation.host_text(settings.nodelist),
+        "exclude": validation.host_text(settings.exclude),
         "signal": f"{'' if settings.use_srun else 'B:'}USR2@{notice_s(settings)}",
         "requeue": not settings.additional_parameters.get("no-requeue"),
     }

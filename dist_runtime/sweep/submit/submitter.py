@@ -13,12 +13,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Author, Batch, Code, Group, Run, Submission, Sweep
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.plan.validation import parse_settings
-from dist_runtime.sweep.status.state import RunView, Survey
+from dist_runtime.sweep.status.state import RunState, SweepState
 from dist_runtime.sweep.submit.targets import Prepared, Target, target_of
 from dist_runtime.system import files
 
@@ -34,10 +34,10 @@ def prepare(target: Target, group: Group, code: Code, jobs: int = 1) -> Prepared
     return target.prepare(settings, _draft(target, settings, runs, 0, 0, code), settings.array_parallelism)
 
 
-class Feeder:
-    def __init__(self, survey: Survey, sweep: Sweep) -> None:
-        self.survey, self.sweep, self._record = survey, sweep, survey.record
-        self.target = target_of(survey.record, sweep, survey.scheduler)
+class Submitter:
+    def __init__(self, sweep_state: SweepState, sweep: Sweep) -> None:
+        self.sweep_state, self.sweep, self._record = sweep_state, sweep, sweep_state.record
+        self.target = target_of(sweep_state.record, sweep, sweep_state.scheduler)
         self._longest_array = self._room = sys.maxsize
         self._number = 0
         self.submitted: list[Submission] = []
@@ -47,16 +47,17 @@ class Feeder:
     def feed(self, room: int = sys.maxsize, only: Collection[int] | None = None) -> None:
         """Submit the runs that are not. `room` is a guess at how many more jobs the site takes."""
         next_number = max(self._record.numbers("batches"), default=-1) + 1  # first, so that a rival collides
-        views = self.survey.look(asking=False)
+        views = self.sweep_state.look(asking=False)
         left = [view for view in views if view.is_unsubmitted and (only is None or view.index in only)]
-        if left and self.survey.problems:
-            raise Refusal(
-                f"Nothing is submitted, since it could double a run: {min(self.survey.problems.values())}"
+        if left and self.sweep_state.problems:
+            raise UsageError(
+                "Nothing is submitted, since it could double a run: "
+                f"{min(self.sweep_state.problems.values())}"
             )
         self._number, self._room, self.held_by = next_number, room, ""
-        groups: dict[int, list[RunView]] = defaultdict(list)
+        groups: dict[int, list[RunState]] = defaultdict(list)
         for view in left:
-            groups[id(self.survey.group_of(view))].append(view)
+            groups[id(self.sweep_state.group_of(view))].append(view)
         try:
             if self.in_doubt is not None:
                 with contextlib.suppress(ArrayTooLong):  # its runs come back as not submitted
@@ -70,8 +71,8 @@ class Feeder:
         except FileExistsError:
             self.held_by = "another process, which is submitting them"
 
-    def _feed_group(self, views: list[RunView]) -> None:
-        group, plan = self.survey.group_of(views[0]), self.survey.plans[views[0].plan]
+    def _feed_group(self, views: list[RunState]) -> None:
+        group, plan = self.sweep_state.group_of(views[0]), self.sweep_state.plans[views[0].plan]
         settings = parse_settings(group.keys)
         if settings.additional_parameters.get("array", True) is None:
             self._longest_array = 1
@@ -103,7 +104,7 @@ class Feeder:
         number, self.in_doubt = prepared.batch.number, prepared
         try:
             submission = submit(prepared)
-        except (AtLimit, ArrayTooLong, Refusal):
+        except (AtLimit, ArrayTooLong, UsageError):
             self.in_doubt = None
             for path in (self._record.script_file(number), self._record.batch_file(number)):
                 path.unlink(missing_ok=True)
@@ -117,7 +118,7 @@ class Feeder:
 
         def again() -> Submission:
             script = self._record.script_file(prepared.batch.number)
-            return self.survey.scheduler.find(script, os.getuid()) or prepared.submit()
+            return self.sweep_state.scheduler.find(script, os.getuid()) or prepared.submit()
 
         for pause_s in _PAUSES_S:
             time.sleep(pause_s)

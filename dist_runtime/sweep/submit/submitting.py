@@ -8,8 +8,8 @@ from dist_runtime.scheduler.interface import AtLimit, Unreachable
 from dist_runtime.sweep.plan.validation import parse_settings
 from dist_runtime.sweep.status.display import printable, runs
 from dist_runtime.sweep.status.events import MANY_RUNS
-from dist_runtime.sweep.status.state import RunView
-from dist_runtime.sweep.submit import submitter as feeders
+from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.submit import submitter as submitters
 from dist_runtime.sweep.submit.targets import Target
 
 log = logging.getLogger(__name__)
@@ -17,28 +17,32 @@ log = logging.getLogger(__name__)
 
 def check(target: Target, groups: list[Group], code: Code, *, ask_scheduler: bool) -> None:
     """Refuses before anything is queued."""
-    for prepared in [feeders.prepare(target, group, code) for group in groups]:
+    for prepared in [submitters.prepare(target, group, code) for group in groups]:
         if ask_scheduler:
             with contextlib.suppress(AtLimit, Unreachable):
                 prepared.rehearse()
 
 
-def submit(feeder: feeders.Feeder, groups: list[Group]) -> list[RunView]:
+def submit(submitter: submitters.Submitter, groups: list[Group]) -> list[RunState]:
     for group in groups:
-        summary = feeder.target.shape(parse_settings(group.keys)).summary
+        summary = submitter.target.shape(parse_settings(group.keys)).summary
         log.info("Layout of %s: %s", runs(len(group.runs)), summary)
-    before = len(feeder.submitted)
+    before = len(submitter.submitted)
     indices = {run.index for group in groups for run in group.runs}
-    feeder.feed(only=indices)
-    if feeder.submitted[before:]:  # so the controller answers
-        for warning in {feeders.prepare(feeder.target, group, Code([])).warning() for group in groups} - {""}:
+    submitter.feed(only=indices)
+    if submitter.submitted[before:]:  # so the controller answers
+        for warning in {
+            submitters.prepare(submitter.target, group, Code([])).warning() for group in groups
+        } - {""}:
             log.warning("%s", warning)
-    views = [view for view in feeder.survey.look(asking=False) if view.index in indices]
+    views = [view for view in submitter.sweep_state.look(asking=False) if view.index in indices]
     if len(views) > MANY_RUNS:
-        log.info("Submitted as jobs %s", ", ".join(sent.id for sent in feeder.submitted[before:]) or "none")
+        log.info(
+            "Submitted as jobs %s", ", ".join(sent.id for sent in submitter.submitted[before:]) or "none"
+        )
     for view in views if len(views) <= MANY_RUNS else []:
         job = f"job {view.job_id}" if view.job_id else "no job yet"
         log.info("\t#%d (%s) : %s", view.index, job, printable(" ".join(view.run.overrides)))
     if left := sum(view.is_live and view.job_id is None for view in views):
-        log.warning("%d of the runs are held back by %s.", left, feeder.held_by)
+        log.warning("%d of the runs are held back by %s.", left, submitter.held_by)
     return views

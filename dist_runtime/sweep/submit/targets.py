@@ -12,17 +12,16 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from dist_runtime.errors import Refusal
+from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
 from dist_runtime.scheduler import script
 from dist_runtime.scheduler.interface import Scheduler
 from dist_runtime.scheduler.local import LocalScheduler
 from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm, time_limit_warning
-from dist_runtime.sweep.plan import layout
-from dist_runtime.sweep.plan import validation as checks
+from dist_runtime.sweep.plan import layout, validation
 from dist_runtime.sweep.plan.settings import Settings
-from dist_runtime.sweep.submit import sbatch_request as request
+from dist_runtime.sweep.submit import sbatch_request
 from dist_runtime.system import processes
 
 _LEAST_COUNTING_S = 60  # it includes the import of torch
@@ -69,9 +68,11 @@ class SlurmTarget:
         return Shape(asked, _policy(settings), layout.describe(asked))
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
-        place = request.Place(self._record, self._sweep.cwd, self._sweep.executable)
+        place = sbatch_request.Place(self._record, self._sweep.cwd, self._sweep.executable)
         array = (batch.jobs, at_once)
-        asked = request.make_request(settings, batch.layout, array, place, _arguments(self._record, batch))
+        asked = sbatch_request.make_request(
+            settings, batch.layout, array, place, _arguments(self._record, batch)
+        )
 
         def rehearse() -> str:
             with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +82,7 @@ class SlurmTarget:
             replace(
                 batch,
                 sbatch_arguments=script.sbatch_arguments(asked),
-                exclude=checks.host_text(settings.exclude),
+                exclude=validation.host_text(settings.exclude),
                 logs=(str(asked.logs.base), asked.logs.pattern),
             ),
             script.render(asked),
@@ -119,15 +120,15 @@ class LocalTarget:
 
 def _policy(settings: Settings) -> Policy:
     return Policy(
-        master_ports=checks.master_ports(settings),
+        master_ports=validation.master_ports(settings),
         network_interface=settings.network_interface,
         rendezvous_timeout_s=settings.rendezvous_timeout_s,
-        preload=checks.preloaded(settings),
-        signal_delay_s=request.notice_s(settings),
+        preload=validation.preloaded(settings),
+        signal_delay_s=sbatch_request.notice_s(settings),
         max_num_timeout=settings.max_num_timeout,
         max_restarts=settings.max_restarts,
         hang_timeout_s=settings.hang_timeout_s,
-        binds_cpus=not checks.has_own_binding(settings, os.environ),
+        binds_cpus=not validation.has_own_binding(settings, os.environ),
     )
 
 
@@ -145,7 +146,7 @@ def _count_gpus(timeout_s: int) -> int:
             [sys.executable, "-c", question], stdout=subprocess.PIPE, text=True, timeout=timeout_s
         )
     except subprocess.TimeoutExpired:
-        raise Refusal(
+        raise UsageError(
             f"torch did not count this machine's GPUs within {timeout_s} s. Check the driver with "
             "nvidia-smi. If the machine is merely slow, raise hydra.launcher.rendezvous_timeout_s."
         ) from None

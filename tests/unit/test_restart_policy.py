@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from dist_runtime.node.leader.attempt_state import Tally
+from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.restart_policy import bad_nodes, what_ended, what_follows
 from dist_runtime.protocol.rank_messages import Failed, Finished, Stopped
 from dist_runtime.record.status import Attempt, Failure, Steps
@@ -144,15 +144,15 @@ def test_what_squeue_says(line, view):
     ],
 )
 def test_slurm_and_not_the_signal_tells_the_cause(number, report, view, ended_by):
-    tally = Tally(world_size=1)
-    tally.signalled(number, "a")
-    tally.hear(0, "a", report)
-    assert what_ended(tally, view, is_attended=False)[0] == ended_by
+    state = AttemptState(world_size=1)
+    state.signalled(number, "a")
+    state.hear(0, "a", report)
+    assert what_ended(state, view, is_foreground=False)[0] == ended_by
 
 
 def test_a_rank_that_returns_early_is_the_apps_own_bug():
-    tally = Tally(world_size=2)
-    tally.hear(1, "a", Finished())
-    tally.hear(0, "a", Failed(Failure("a", "raised", "echo", 0)))
-    ended_by, failure = what_ended(tally, JobView("running"), is_attended=False)
+    state = AttemptState(world_size=2)
+    state.hear(1, "a", Finished())
+    state.hear(0, "a", Failed(Failure("a", "raised", "echo", 0)))
+    ended_by, failure = what_ended(state, JobView("running"), is_foreground=False)
     assert not goes_on(attempt(ended_by, failure=failure))

@@ -2,12 +2,12 @@ import asyncio
 import json
 from types import SimpleNamespace as Space
 
-from dist_runtime.node import rendezvous as meeting
+from dist_runtime.node import rendezvous
 from dist_runtime.record.folder import RunRecord
 
 
 def test_strays_on_the_control_port_take_no_seat(tmp_path):
-    post = Space(
+    context = Space(
         record=RunRecord(tmp_path),
         job=Space(task=Space(life="1", node_rank=0, local_id=0, node_name="here", node_names=["here"])),
         batch=Space(
@@ -18,18 +18,18 @@ def test_strays_on_the_control_port_take_no_seat(tmp_path):
     hello = json.dumps({"type": "Hello", "token": "é", "node_rank": 0, "local_id": 0, "host": "stray"})
 
     async def meet():
-        lobby = meeting.Lobby(post)
-        gathering = asyncio.create_task(lobby.gather(print))
-        while not post.record.meeting_file("1").exists():
+        server = rendezvous.ControlServer(context)
+        gathering = asyncio.create_task(server.gather(print))
+        while not context.record.meeting_file("1").exists():
             await asyncio.sleep(0.01)
-        port = json.loads(post.record.meeting_file("1").read_text())["port"]
+        port = json.loads(context.record.meeting_file("1").read_text())["port"]
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(b"GET / HTTP/1.0\n\xff\xfe\n[1]\n" + hello.encode() + b"\n")
         assert await reader.read() == b""
         writer.close()
-        channel = await meeting.join(post)
+        channel = await rendezvous.join(context)
         await gathering
         channel.close()
-        return [member.hello.host for member in lobby.members]
+        return [member.hello.host for member in server.members]
 
     assert asyncio.run(meet()) == ["here"]
