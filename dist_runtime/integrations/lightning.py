@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dist_runtime.compat import lightning, sigterm
-from dist_runtime.integrations import _keeper, _versions
+from dist_runtime.integrations import _callback, _versions
 from dist_runtime.integrations._lightning_data import Feed
 from dist_runtime.protocol import progress
 from dist_runtime.rank.checkpoint import directory, serialisation
@@ -46,7 +46,7 @@ else:
     _Callback = type("_Callback", tuple(package.Callback for package in _PACKAGES), {})
 
 
-class ResumeCallback(_keeper.Saving, _Callback):
+class ResumeCallback(_callback.BaseCallback, _Callback):
     """Saves as `fit` trains and when the run must stop. Pass `latest()` to `fit` as `ckpt_path`.
 
     The arguments are those of `Checkpointer`. A step is one of `trainer.global_step`.
@@ -57,7 +57,7 @@ class ResumeCallback(_keeper.Saving, _Callback):
 
     def latest(self) -> str | None:
         """The newest whole checkpoint, or None in a run that has yet to save."""
-        checkpoint = _keeper.latest(self._options.directory)
+        checkpoint = self._latest()
         return str(checkpoint / _FILE) if checkpoint else None
 
     def setup(self, trainer: Any, pl_module: object, stage: str) -> None:
@@ -66,12 +66,11 @@ class ResumeCallback(_keeper.Saving, _Callback):
             # The two packages may be of different ages.
             _versions.require_one_of(next(each for each in _PACKAGES if isinstance(trainer, each.Trainer)))
             lightning.check_world(trainer.strategy)
-            keeper = _keeper.Keeper(self._options, "Pass ckpt_path=callback.latest() to fit()")
-            self._fit = _Fit(trainer, keeper, is_in_use=lambda: self in trainer.callbacks)
+            self._fit = _Fit(trainer, self)
 
     def on_train_end(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None:
-            self._fit.keeper.finish(trainer.global_step)
+            self._fit.manager.finish(trainer.global_step)
 
     def on_load_checkpoint(self, trainer: object, pl_module: object, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None:
@@ -100,8 +99,12 @@ class ResumeCallback(_keeper.Saving, _Callback):
 class _Fit:
     """One call of `fit`, with our steps put into that Trainer's loops."""
 
-    def __init__(self, trainer: Any, keeper: _keeper.Keeper, is_in_use: Callable[[], bool]) -> None:
-        self._trainer, self.keeper, self._feed = trainer, keeper, Feed(trainer)
+    def __init__(self, trainer: Any, callback: ResumeCallback) -> None:
+        self._trainer, self._feed = trainer, Feed(trainer)
+        self._training = callback._start_training(
+            self._write, trainer.strategy.root_device, "Pass ckpt_path=callback.latest() to fit()"
+        )
+        self.manager = self._training.manager
         self._batches, self._accumulation = 0, trainer.accumulate_grad_batches
         self._placed_by_logger = [
             each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None
@@ -115,13 +118,11 @@ class _Fit:
             (loop.epoch_loop, "on_run_start", self._feed.around_epoch_start),
             (loop.epoch_loop, "advance", self._before_batch),
         ):
-            self._patch(owner, name, around, is_in_use)
+            self._patch(owner, name, around, is_in_use=lambda: callback in trainer.callbacks)
 
     def keep_best_models(self, states: dict[str, Any]) -> None:
         """A logger makes a new version_N per attempt, and there ModelCheckpoint would forget its best."""
-        for callback in (
-            self._placed_by_logger if self._is_from_the_directory(self._trainer.ckpt_path) else ()
-        ):
+        for callback in self._placed_by_logger if self._is_our_checkpoint(self._trainer.ckpt_path) else ():
             if os.path.isdir(earlier := states.get(callback.state_key, {}).get("dirpath") or ""):
                 callback.dirpath = earlier
 
@@ -134,12 +135,12 @@ class _Fit:
 
     def _load(self, load: Callable[..., object], path: str, **options: object) -> object:
         # torch's safe loader refuses a DictConfig among the hyperparameters, and this file is our own.
-        if self._is_from_the_directory(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
+        if self._is_our_checkpoint(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
             options["weights_only"] = False
         return load(path, **options)
 
-    def _is_from_the_directory(self, path: str | None) -> bool:
-        return Path(path or "").parent.parent == self.keeper.directory.path
+    def _is_our_checkpoint(self, path: str | None) -> bool:
+        return Path(path or "").parent.parent == self.manager.directory.path
 
     def _before_first_iter(self, load_rank_0s_states: Callable[[], None]) -> None:
         if self._own_file() is None:
@@ -156,7 +157,7 @@ class _Fit:
                 "that self.optimizers() returns, and not the raw ones.",
                 self._batches,
             )
-        self.keeper.boundary(self._trainer.global_step, self._write)
+        self._training.boundary(self._trainer.global_step)
         advance(fetcher)
 
     def _take_up(self) -> None:
@@ -181,7 +182,7 @@ class _Fit:
     def _own_file(self) -> Path | None:
         """This rank's part of the checkpoint that `fit` was given, if these ranks saved it through us."""
         folder = Path(self._trainer.ckpt_path or "").parent
-        collective = self.keeper.collective
+        collective = self.manager.collective
         is_ours = (
             directory.is_checkpoint(folder)
             and directory.read_manifest(folder).world_size == collective.world_size
@@ -199,7 +200,7 @@ class _Fit:
             "accumulation": None if accumulation == self._accumulation else accumulation,
             "feed": self._feed.capture(),
         }
-        torch.save(own, draft / rank_file(self.keeper.collective.rank))
+        torch.save(own, draft / rank_file(self.manager.collective.rank))
 
 
 @contextlib.contextmanager

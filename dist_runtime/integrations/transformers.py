@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_runtime.errors import StartupError
-from dist_runtime.integrations import _keeper
+from dist_runtime.integrations import _callback
 from dist_runtime.protocol import placement, progress
 from dist_runtime.rank.checkpoint import directory
 
@@ -28,7 +28,7 @@ except ModuleNotFoundError as error:
 __all__ = ["ResumeCallback"]
 
 
-class ResumeCallback(_keeper.Saving, TrainerCallback):
+class ResumeCallback(_callback.BaseCallback, TrainerCallback):
     """Saves as the Trainer trains and when the run must stop. Pass `latest()` to `train`.
 
     The arguments are those of `Checkpointer`. A step is one of `state.global_step`.
@@ -38,7 +38,7 @@ class ResumeCallback(_keeper.Saving, TrainerCallback):
 
     def latest(self) -> str | None:
         """The newest whole checkpoint, or None in a run that has yet to save."""
-        checkpoint = _keeper.latest(self._options.directory)
+        checkpoint = self._latest()
         return str(checkpoint / f"checkpoint-{directory.step_of(checkpoint)}") if checkpoint else None
 
     def on_init_end(self, args: Any, *_: object, **__: object) -> None:
@@ -54,12 +54,12 @@ class ResumeCallback(_keeper.Saving, TrainerCallback):
         if state.global_step:
             args.eval_on_start = False  # it would count for early stopping and the best model
         self._trainer = _calling_trainer(args)
-        self._keeper = _keeper.Keeper(
-            self._options, "Pass resume_from_checkpoint=callback.latest() to train()"
+        self._training = self._start_training(
+            self._write, args.device, "Pass resume_from_checkpoint=callback.latest() to train()"
         )
 
     def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
-        self._keeper.boundary(state.global_step, self._write)
+        self._training.boundary(state.global_step)
 
     # The Trainer restores the random state before an epoch's first batch is read, and after any other.
     on_epoch_begin = on_step_begin
@@ -70,7 +70,7 @@ class ResumeCallback(_keeper.Saving, TrainerCallback):
     on_substep_end = on_prediction_step
 
     def on_train_end(self, args: object, state: Any, *_: object, **__: object) -> None:
-        self._keeper.finish(state.global_step)
+        self._training.manager.finish(state.global_step)
 
     def _write(self, draft: Path) -> None:
         trainer = self._trainer

@@ -139,12 +139,12 @@ def test_a_thread_that_never_ends_does_not_hold_a_finished_run(project):
 
 def test_a_supervisor_killed_as_it_starts_leaves_no_temporary_folder(project):
     project.write(
-        "slow.py", "import os, time; open(f'fork server-{os.getpid()}', 'w').close(); time.sleep(1000)"
+        "slow.py", "import os, time; open(f'fork-server-{os.getpid()}', 'w').close(); time.sleep(1000)"
     )
     project.app("pass")
     (project.path / "tmp").mkdir()
     sweep = project.sweep("preload=[slow]", TMPDIR=str(project.path / "tmp"))
-    (mark,) = wait_for(lambda: list(project.path.glob("fork server-*")), "the template")
+    (mark,) = wait_for(lambda: list(project.path.glob("fork-server-*")), "the fork server")
     fork_server = psutil.Process(int(mark.name.partition("-")[2]))
     for process in (fork_server.parent(), fork_server):
         process.kill()

@@ -126,8 +126,8 @@ def test_a_slow_save_is_no_hang(project):
         Slow.seconds = 7
         checkpoints.step()
         from dist_runtime.rank.checkpoint import saving
-        write = saving._write_share
-        saving._write_share = lambda *arguments: time.sleep(7) or write(*arguments)
+        write = saving.write_share
+        saving.write_share = lambda *arguments: time.sleep(7) or write(*arguments)
         Slow.seconds = 0
         checkpoints.step()
     """)

@@ -16,7 +16,7 @@ from torch import nn
 
 from dist_runtime import Checkpointer, init
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank.checkpoint import saving, schedule, writers
+from dist_runtime.rank.checkpoint import saving, trigger, writers
 from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
 from dist_runtime.system import memory
 from dist_runtime.worker.failures import describe_failure
@@ -70,11 +70,11 @@ def test_timed_saves_are_at_one_step_on_all_ranks(tmp_path):
 
 def test_the_interval_follows_the_cost_of_a_save():
     def chosen(stall_s, total_s):
-        return schedule.interval_s(None, None, stall_s, total_s)
+        return trigger.interval_s(None, None, stall_s, total_s)
 
     assert [chosen(0, 0), chosen(2, 2), chosen(0.1, 20), chosen(60, 60)] == [30, 200, 200, 1800]
-    assert schedule.interval_s(5, None, 1, 1) == math.inf
-    assert schedule.interval_s(5, 7, 1, 1) == 7
+    assert trigger.interval_s(5, None, 1, 1) == math.inf
+    assert trigger.interval_s(5, 7, 1, 1) == 7
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -180,8 +180,8 @@ def test_a_background_save_that_fails_after_the_last_step_is_logged(tmp_path):
 
 def test_training_goes_on_during_a_background_save_and_does_not_change_it(tmp_path):
     def run():
-        trained_on, save = threading.Event(), saving.save
-        saving.save = lambda *arguments: trained_on.wait() and save(*arguments)
+        trained_on, save = threading.Event(), saving.write_share
+        saving.write_share = lambda *arguments: trained_on.wait() and save(*arguments)
         Counter(every_steps=5).run(9)
         trained_on.set()
 
@@ -210,8 +210,8 @@ def test_replicated_state_is_copied_once_into_a_buffer_that_is_kept(tmp_path):
 def test_where_memory_is_short_it_saves_in_the_foreground(tmp_path):
     def run():
         memory.available_bytes = lambda: 100
-        save = saving.save
-        saving.save = lambda *arguments: time.sleep(0.2) or save(*arguments)
+        save = saving.write_share
+        saving.write_share = lambda *arguments: time.sleep(0.2) or save(*arguments)
         Counter(every_steps=1).run(1)
         return saved(tmp_path)
 

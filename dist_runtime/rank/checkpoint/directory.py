@@ -46,6 +46,20 @@ class CheckpointDirectory:
         found = [self.path / name for name in names if _COMMITTED.fullmatch(name)]
         return sorted(found, key=_order, reverse=True)
 
+    def newest_whole(self) -> tuple[Path | None, dict[Path, str]]:
+        """The newest checkpoint whose files are all there, and what is wrong with each newer one."""
+        damage = {}
+        for checkpoint in self.newest_first():
+            try:
+                check_whole(checkpoint)
+            except Damaged as damaged:
+                damage[checkpoint] = str(damaged)
+            else:
+                return checkpoint, damage
+        if damage:
+            raise self.unreadable(damage)
+        return None, damage
+
     def draft(self, name: str) -> Path:
         return self.path / f".draft-{name}"
 

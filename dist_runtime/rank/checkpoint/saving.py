@@ -1,4 +1,4 @@
-"""Writing one checkpoint: every rank writes its files into a draft, and then rank 0 commits it."""
+"""Writes a `Checkpointer`'s snapshot in the format that docs/checkpoints.md describes."""
 
 import contextlib
 import os
@@ -14,8 +14,6 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import serialisation
-from dist_runtime.rank.checkpoint.collective import StoreCollective
-from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 SHARED_FILE = "shared.pkl"
@@ -27,26 +25,11 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank}.pkl"
 
 
-def save(
-    snapshot: Snapshot, directory: CheckpointDirectory, draft: Path, keep: int, collective: StoreCollective
-) -> None:
-    """Raises CheckpointError on every rank unless the checkpoint is committed."""
-    try:
-        collective.together(
-            f"Saving step {snapshot.step} in {directory.path}",
-            each=lambda: _write_share(snapshot, draft, collective.rank),
-            then=lambda digests: _commit(snapshot, directory, draft, keep, digests),
-            answer=type(None),
-        )
-    except CheckpointError:
-        if collective.rank == 0:
-            directory.sweep_up()  # a full disk needs the room back
-        raise
+def write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
+    """Write this rank's files, and return the digests of its own entries.
 
-
-def _write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
-    """What `dcp.save` does on each rank. We make its two exchanges through files, not collectives."""
-    draft.mkdir(parents=True, exist_ok=True)
+    This is what `dcp.save` does on each rank. We make its two exchanges through files, not collectives.
+    """
     planner, writer = _FromSnapshot(snapshot), _writer(draft)
     plan = writer.prepare_global_plan([snapshot.plan] * (rank + 1))[
         rank
@@ -88,15 +71,11 @@ def _items_by_file(snapshot: Snapshot) -> list[list[WriteItem]]:
     return files
 
 
-def _commit(
-    snapshot: Snapshot, directory: CheckpointDirectory, draft: Path, keep: int, digests: list[dict[str, str]]
-) -> None:
-    directory.refuse_later(snapshot.step)
+def complete(snapshot: Snapshot, draft: Path, digests: list[dict[str, str]]) -> list[str]:
+    """Write the files that all ranks share. Returns the own entries that are alike on all ranks."""
     _write_metadata(snapshot, draft, len(digests))
     _dump(draft / SHARED_FILE, snapshot.shared)
-    alike = [name for name in snapshot.own if len({of_rank.get(name) for of_rank in digests}) == 1]
-    directory.commit(draft, snapshot.step, len(digests), alike)
-    directory.prune(keep)
+    return [name for name in snapshot.own if len({of_rank.get(name) for of_rank in digests}) == 1]
 
 
 def _write_metadata(snapshot: Snapshot, draft: Path, world_size: int) -> None:

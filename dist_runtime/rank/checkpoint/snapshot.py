@@ -16,7 +16,6 @@ from dist_runtime.rank.checkpoint.serialisation import serialise
 
 @dataclass(frozen=True)
 class Snapshot:
-    step: int
     plan: SavePlan  # where this rank's tensors lie in the whole
     tensors: dict[MetadataIndex, torch.Tensor]  # one for each item of the plan
     all_keys: set[str]  # of the tensors that some rank must write
@@ -28,9 +27,7 @@ class Snapshot:
 
 
 @torch.no_grad()
-def take(
-    step: int, shared: Mapping[str, Shared], own: Mapping[str, Own], rank: int, world_size: int
-) -> Snapshot:
+def take(shared: Mapping[str, Shared], own: Mapping[str, Own], rank: int, world_size: int) -> Snapshot:
     """The tensors and the rank's own state are still the live ones."""
     parts = {name: entry.split() for name, entry in shared.items()}
     buffers = {name: entry.buffers() for name, entry in shared.items()}
@@ -54,7 +51,6 @@ def take(
     planner.set_up_planner(state_dict=dict(share), is_coordinator=False)
     plan = planner.create_local_plan()
     return Snapshot(
-        step=step,
         plan=plan,
         tensors={item.index: planner.lookup_object(item.index) for item in plan.items},
         all_keys={f"{name}.{key}" for name, key in everything},
