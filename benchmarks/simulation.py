@@ -15,8 +15,7 @@ from unittest import mock
 import psutil
 
 from dist_runtime.node.context import JobContext
-from dist_runtime.node.leader.controller import JobController
-from dist_runtime.node.leader.loop import lead
+from dist_runtime.node.leader.controller import JobController, lead
 from dist_runtime.node.supervisor import Supervisor
 from dist_runtime.protocol.channel import Channel
 from dist_runtime.protocol.node_messages import FromRank, Heartbeat, Notice, Stack, Start
@@ -91,14 +90,14 @@ class _WorkerGroup:
 
     async def start(self, start: Start) -> None:
         self.say(Listening(can_resume=True))
-        self.attempt = start.attempt
+        self.attempt = start.attempt.number
 
     def ask_to_stop(self) -> None:
         if self.context.hosts_leader:
             self.report(FromRank(0, Saved(self.beats)))
         self.say(Stopped(), Exited(75))
 
-    def beat(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         self.beats += 1
         return Heartbeat(steps_passed=self.beats)
 

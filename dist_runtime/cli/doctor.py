@@ -14,7 +14,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.scheduler import site
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.slurm import require_slurm
-from dist_runtime.sweep.cancel import cancel
+from dist_runtime.sweep.cancel import cancel_runs
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.state import RunState, SweepState
 
@@ -118,5 +118,5 @@ def _await(sweep_state: SweepState, patience_s: float) -> RunState:
         ).is_live and time.monotonic() < deadline:
             sweep_state.scheduler.pause()
     finally:
-        cancel(sweep_state, [0])
+        cancel_runs(sweep_state, [0])
     return view

@@ -14,8 +14,8 @@ from dist_runtime.cli.selection import Opened, choose, open_sweep, split_words
 from dist_runtime.cli.status import as_json
 from dist_runtime.errors import UsageError
 from dist_runtime.scheduler.slurm import require_slurm
-from dist_runtime.sweep import cancel as cancelling
 from dist_runtime.sweep import detach
+from dist_runtime.sweep.cancel import await_stops, cancel_runs
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.state import RunState
 from dist_runtime.system import files
@@ -94,7 +94,7 @@ def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
 def cancel(words: tuple[str, ...]) -> None:
     """End runs for good, by default all. Each saves first if there is time."""
     opened, views = _chosen(words)
-    cancelled = cancelling.cancel(opened.sweep_state, {view.index for view in views})
+    cancelled = cancel_runs(opened.sweep_state, {view.index for view in views})
     where = display.printable(str(opened.sweep_state.record.sweep_dir))
     rest = "; the rest had ended before" * (len(cancelled) < len(views))
     click.echo(f"Cancelled {len(cancelled)} of {display.runs(len(views))} in {where}{rest}")
@@ -110,20 +110,17 @@ def resume(words: tuple[str, ...], new_code: bool, waits: bool) -> None:
     They go on from their checkpoints. Those that were never submitted go too.
     KEY=VALUE changes a launcher key for them, such as timeout_min=600.
     """
-    from dist_runtime.sweep import resume as resuming
-    from dist_runtime.sweep.submit import submitting
+    from dist_runtime.sweep.resume import replan
     from dist_runtime.sweep.submit.submitter import Submitter
 
     folder, indices, changes = split_words(words)
     opened = open_sweep(folder)
     sweep_state, submitter = opened.sweep_state, Submitter(opened.sweep_state, opened.sweep)
     with detach.quietly(sweep_state):
-        cancelling.await_stops(
-            sweep_state, {view.index for view in choose(sweep_state.look(asking=False), indices)}
-        )
+        await_stops(sweep_state, {view.index for view in choose(sweep_state.look(asking=False), indices)})
         views = choose(sweep_state.look(about_all=True), indices)
-        if groups := resuming.replan(submitter, views, changes, new_code):
-            submitting.submit(submitter, groups)
+        if groups := replan(submitter, views, changes, new_code):
+            submitter.submit(groups)
         else:
             click.echo(f"Nothing to resume. {display.counts(views)}")
     if (changes or new_code) and any(view.is_live and not view.is_unsubmitted for view in views):

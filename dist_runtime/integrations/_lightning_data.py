@@ -4,13 +4,11 @@ Lightning keeps neither: it starts a plain loader from its first batch, and give
 rank 0's stateful one. As in `epochs()`, a loader with state jumps back, and any other is read up to there.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol import progress
 from dist_runtime.rank.checkpoint import loaders, randomness
 
@@ -70,14 +68,7 @@ class Feed:
         iter(fetcher)
         # Lightning's fetcher for `training_step(dataloader_iter)` counts only what its wrapper reads.
         source = getattr(fetcher, "iterator_wrapper", fetcher)
-        with contextlib.suppress(StopIteration):
-            while fetcher.fetched < fetched:
-                next(source)
-        if fetcher.fetched < fetched:
-            raise CheckpointError(
-                f"The checkpoint is at batch {fetched} of its epoch, but the loader has only "
-                f"{fetcher.fetched}. Resume with the same data and batch size."
-            )
+        loaders.fast_forward(source, fetched, count=lambda: fetcher.fetched)
 
     def _start_validation_workers(self) -> None:
         """Left to the next validation, that would draw a seed which the unbroken run drew earlier."""

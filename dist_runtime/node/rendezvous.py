@@ -1,24 +1,23 @@
-"""How a job's supervisors find their leader: it opens a free port and leaves a note in the run's record."""
+"""How a job's supervisors find their leader: it opens a free port, and writes its address to the record."""
 
 import asyncio
 import contextlib
 import logging
 import secrets
-import socket
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec import Struct
-
 from dist_runtime.errors import StartupError
+from dist_runtime.node import tasks
 from dist_runtime.node.context import JobContext
+from dist_runtime.protocol import endpoint
 from dist_runtime.protocol.channel import MAX_LINE, Channel
-from dist_runtime.protocol.node_messages import Alive, FromLeader, Heartbeat, Hello, ToLeader
+from dist_runtime.protocol.node_messages import VERSION, Alive, FromLeader, Heartbeat, Hello, ToLeader
 from dist_runtime.record.status import Failure
-from dist_runtime.system import files, network
+from dist_runtime.system import backoff, network
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +34,10 @@ _NEVER_ARRIVED = (
 )
 
 
-class _Note(Struct, frozen=True):
-    host: str
-    addresses: list[str]
-    port: int
-    token: str
-
-
 @dataclass(frozen=True, eq=False)
 class Member:
+    """A supervisor that the leader has admitted."""
+
     hello: Hello
     channel: Channel[ToLeader]
 
@@ -53,13 +47,15 @@ def never_arrived(host: str) -> Failure:
 
 
 def why_lost(channel: Channel[Any]) -> str:
+    if channel.error:
+        return channel.error
     if channel.fell_silent:
         return "fell silent: its node is dead, frozen or cut off from the network"
     return "was lost: its node died, or it was killed"
 
 
 class ControlServer:
-    """The leader's side. Only those who could read the note get in."""
+    """The leader's connections to all supervisors. It admits only those who could read its token."""
 
     def __init__(self, context: JobContext) -> None:
         self._context = context
@@ -69,6 +65,7 @@ class ControlServer:
         self._listeners: dict[tuple[int, int], asyncio.Task[None]] = {}
         self._events: deque[tuple[Member, ToLeader | None]] = deque()
         self._has_events = asyncio.Event()
+        self._other_version: Hello | None = None
 
     @property
     def members(self) -> list[Member]:
@@ -87,19 +84,25 @@ class ControlServer:
         return self._events.popleft() if self._events else None
 
     async def gather(self, note_absent: Callable[[list[str]], None]) -> list[Failure]:
-        """Wait until every seat is taken. Returns a failure for each node that never arrived."""
+        """Wait until every supervisor has connected. Returns a failure for each node that never arrived.
+
+        Raises:
+            StartupError: The port cannot be opened, or a supervisor is of another version.
+        """
         if self._full.is_set():
             return []
         policy, is_alone = self._context.batch.policy, self._context.batch.layout.nodes == 1
-        addresses = network.own_addresses(policy.network_interface) if not is_alone else [network.LOOPBACK]
+        addresses = [network.LOOPBACK]
+        if not is_alone:
+            addresses = await asyncio.to_thread(network.own_addresses, policy.network_interface)
         listener = network.listen(network.LOOPBACK if is_alone else None)
-        note = _Note(socket.gethostname(), addresses, listener.getsockname()[1], self._token)
+        own = endpoint.Endpoint(addresses, listener.getsockname()[1], self._token)
         server = await asyncio.start_server(
             self._admit, sock=listener, limit=MAX_LINE, backlog=network.BACKLOG
         )
         path = self._context.record.meeting_file(self._context.job.task.life)
         try:
-            files.write(path, note, mode=0o600)
+            await asyncio.to_thread(own.publish, path)
             if not await self._fills_within(min(_COMPLAIN_AFTER_S, policy.rendezvous_timeout_s)):
                 # srun may end the job before the timeout does, and the record should name the node even then.
                 log.warning("Still waiting for %s", ", ".join(self._missing()))
@@ -109,6 +112,11 @@ class ControlServer:
         finally:
             server.close()
             await asyncio.to_thread(path.unlink, missing_ok=True)
+        if self._other_version is not None:
+            raise StartupError(
+                f"{self._other_version.host} runs another version of hydra-dist-launcher. Give all nodes the "
+                "same environment. If it was upgraded as the job started, use `dist-sweep resume`."
+            )
         return [never_arrived(name) for name in self._missing()]
 
     async def _fills_within(self, seconds: float) -> bool:
@@ -122,10 +130,12 @@ class ControlServer:
         if not isinstance(hello, Hello) or not self._is_ours(hello) or self._full.is_set():
             channel.close()
             return
+        if hello.version != VERSION:
+            self._other_version = hello
         channel.send(Alive())
         place = hello.node_rank, hello.local_id
         self._members[place] = Member(hello, channel)
-        self._listeners[place] = asyncio.create_task(self._listen(self._members[place]))
+        self._listeners[place] = tasks.spawn(self._listen(self._members[place]))
         if len(self._members) == self._context.batch.layout.tasks:
             self._full.set()
 
@@ -143,30 +153,30 @@ class ControlServer:
                 return
 
     def _missing(self) -> list[str]:
-        tasks = range(self._context.batch.layout.tasks_per_node)
+        local_ids = range(self._context.batch.layout.tasks_per_node)
         names = enumerate(self._context.job.task.node_names)
-        return [name for node, name in names if any((node, task) not in self._members for task in tasks)]
+        return [name for node, name in names if any((node, each) not in self._members for each in local_ids)]
 
 
 async def join(context: JobContext) -> Channel[FromLeader]:
     """A supervisor's side: a channel to the leader. The StartupError says what is wrong with the leader."""
     task = context.job.task
     started = time.monotonic()
-    note, has_complained = None, False
+    leader, has_complained = None, False
     # A little longer than the leader, whose account is the better one.
     while (waited := time.monotonic() - started) < context.batch.policy.rendezvous_timeout_s + 5:
-        if note := files.read_if_present(context.record.meeting_file(task.life), _Note):
-            hello = Hello(note.token, task.node_rank, task.local_id, task.node_name)
-            for address in network.addresses_to_try(note.host, note.addresses):
-                if channel := await _connect(address, note.port, hello):
+        if leader := await asyncio.to_thread(endpoint.look_up, context.record.meeting_file(task.life)):
+            hello = Hello(leader.token, task.node_rank, task.local_id, task.node_name, VERSION)
+            for address in leader.addresses_to_try():
+                if channel := await _connect(address, leader.port, hello):
                     return channel
         if waited > _COMPLAIN_AFTER_S and not has_complained:
             log.warning("Still waiting for %s", task.node_names[0])
             has_complained = True
-        await asyncio.sleep(min(1, 0.01 + waited / 20))
-    if note:
+        await asyncio.sleep(backoff.pause_s(waited))
+    if leader:
         raise StartupError(
-            f"cannot be reached from {task.node_name} at port {note.port} of {note.addresses}. "
+            f"cannot be reached from {task.node_name} at port {leader.port} of {leader.addresses}. "
             "Set hydra.launcher.network_interface to an interface that connects the nodes."
         )
     raise StartupError(_NEVER_ARRIVED)

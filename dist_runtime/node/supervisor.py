@@ -1,24 +1,29 @@
-"""A supervisor's life: pass signals and rank reports up to the leader, and carry out what it says."""
+"""The supervisor: passes signals and its ranks' reports up to the leader, and carries out its orders."""
 
 import asyncio
+import atexit
 import logging
+import logging.handlers
 import os
+import queue
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+from msgspec.structs import replace
 
 from dist_runtime.errors import StartupError
-from dist_runtime.node import rendezvous
+from dist_runtime.node import rendezvous, tasks
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader.attempt_state import AttemptState
-from dist_runtime.node.leader.controller import JobController
-from dist_runtime.node.leader.loop import lead
+from dist_runtime.node.leader.controller import JobController, lead
 from dist_runtime.node.worker_group import WorkerGroup
 from dist_runtime.protocol.channel import Channel
 from dist_runtime.protocol.node_messages import (
-    BEAT_S,
+    HEARTBEAT_S,
+    AskToStop,
+    AttemptId,
     Clear,
     Cleared,
     Dump,
@@ -27,13 +32,13 @@ from dist_runtime.protocol.node_messages import (
     FromRank,
     Leave,
     Notice,
+    OfAttempt,
     Start,
+    ToLeader,
 )
-from dist_runtime.protocol.rank_messages import Stop
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.scheduler.local import LocalJob
+from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.script import AFTERMATH
-from dist_runtime.scheduler.slurm_job import SlurmJob
 from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
@@ -42,8 +47,11 @@ _TURN_S = 2
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="[%(asctime)s][dist] %(message)s")
-    context = _take_context(SweepRecord(Path(sys.argv[1])), int(sys.argv[2]))
+    """Takes the sweep's folder and a batch's number, as the batch script passes them."""
+    _log_from_a_thread()
+    record = SweepRecord(Path(sys.argv[1]))
+    sweep, batch = record.read_sweep(), record.read_batch(int(sys.argv[2]))
+    context = JobContext(record, sweep, batch, backends.current_job(record, batch, is_local=sweep.is_local))
     if sys.argv[3:] == [AFTERMATH]:
         # Of several nodes, there is no telling which one was to blame.
         sys.exit(_take_over(context, "+".join(context.job.task.node_names[:3]), "was killed", is_last=True))
@@ -55,13 +63,14 @@ def main() -> None:
     sys.exit(asyncio.run(_supervise(context, controller)))
 
 
-def _take_context(record: SweepRecord, batch_number: int) -> JobContext:
-    sweep, batch = record.read_sweep(), record.read_batch(batch_number)
-    if os.environ["SUBMITIT_EXECUTOR"] == "local":
-        return JobContext(record, sweep, batch, LocalJob(os.environ))
-    return JobContext(
-        record, sweep, batch, SlurmJob(os.environ, batch.layout.tasks_per_node, record.relay_dir)
-    )
+def _log_from_a_thread() -> None:
+    """The job's log is on the shared file system, and a slow write must not hold up the event loop."""
+    lines: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    handlers = [logging.handlers.QueueHandler(lines)]
+    logging.basicConfig(level=logging.INFO, format="[%(asctime)s][dist] %(message)s", handlers=handlers)
+    listener = logging.handlers.QueueListener(lines, logging.StreamHandler())
+    listener.start()
+    atexit.register(listener.stop)
 
 
 def _take_over(context: JobContext, host: str, what: str, *, is_last: bool = False) -> int:
@@ -71,49 +80,52 @@ def _take_over(context: JobContext, host: str, what: str, *, is_last: bool = Fal
 
 
 async def _supervise(context: JobContext, controller: JobController) -> int:
-    asyncio.get_running_loop().set_exception_handler(_unless_a_peer_left)
     supervisor = Supervisor(context, WorkerGroup)
-    serving = asyncio.create_task(supervisor.serve())
+
+    async def serve_and_lead() -> int:
+        serving = tasks.spawn(supervisor.serve())
+        try:
+            return await lead(context, controller)
+        finally:
+            serving.cancel()
+
     try:
-        return await (lead(context, controller) if context.hosts_leader else serving)
+        return await tasks.run_guarded(serve_and_lead() if context.hosts_leader else supervisor.serve())
     finally:
-        serving.cancel()
         supervisor.close()
 
 
-def _unless_a_peer_left(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """asyncio logs a reset connection again when it is collected, long after we have dealt with it."""
-    if not isinstance(context.get("exception"), ConnectionError):
-        loop.default_exception_handler(context)
-
-
 class Supervisor:
+    """One task's link between the leader and the task's ranks."""
+
     def __init__(
         self, context: JobContext, make_ranks: Callable[[JobContext, Callable[[FromRank], None]], WorkerGroup]
     ) -> None:
         self._context = context
         self._leader: Channel[FromLeader] | None = None
-        self._unsent: list[object] = []
+        self._attempt: AttemptId | None = None
+        self._unsent: list[ToLeader] = []
         self._ranks = make_ranks(context, self.send)  # it imports torch while the nodes meet
         for number in processes.NOTICES:
             asyncio.get_running_loop().add_signal_handler(number, self.send, Notice(int(number)))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
 
     async def serve(self) -> int:
+        """Obey the leader until it says to leave, or is lost. Returns the task's exit status."""
         try:
             self._leader = await rendezvous.join(self._context)
         except StartupError as error:
             return await self._stand_in(str(error))
         for message in self._unsent:
             self._leader.send(message)
-        heart = asyncio.create_task(self._beat())
+        heartbeats = tasks.spawn(self._send_heartbeats())
         try:
             while (order := await self._leader.receive_within(rendezvous.LEADERS_SILENCE_S)) is not None:
                 if isinstance(order, Leave):
                     return order.status
                 await self._obey(order)
         finally:
-            heart.cancel()
+            heartbeats.cancel()
             self._leader.close()
         return await self._stand_in(rendezvous.why_lost(self._leader))
 
@@ -123,33 +135,38 @@ class Supervisor:
             signal.signal(number, signal.SIG_IGN)
         self._ranks.close()
 
-    def send(self, message: object) -> None:
+    def send(self, message: ToLeader) -> None:
+        if isinstance(message, OfAttempt):
+            message = replace(message, attempt=self._attempt)
         if self._leader is None:
             self._unsent.append(message)
         else:
             self._leader.send(message)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            self.send(self._ranks.beat())
-            await asyncio.sleep(BEAT_S)
+            self.send(self._ranks.heartbeat())
+            await asyncio.sleep(HEARTBEAT_S)
 
     async def _obey(self, order: FromLeader) -> None:
+        if isinstance(order, OfAttempt) and order.attempt != self._attempt:
+            return
         match order:
             case Start():
+                self._attempt = order.attempt
                 await self._ranks.start(order)
-            case Stop():
+            case AskToStop():
                 self._ranks.ask_to_stop()
-            case Dump(is_doomed):
+            case Dump(is_doomed=is_doomed):
                 for stack in await self._ranks.stacks(is_doomed):
                     self.send(stack)
                 self.send(Dumped())
             case Clear():
-                self.send(self._ranks.beat())
+                self.send(self._ranks.heartbeat())
                 self.send(Cleared(await self._ranks.clear(processes.SLOWEST_DEATH_S)))
 
     async def _stand_in(self, what: str) -> int:
-        """The leader is gone. Every survivor offers to close the attempt."""
+        """Close the attempt in place of a leader that is gone. Every survivor tries, and one gets to."""
         await self._ranks.clear()
         first_node = self._context.job.task.node_names[0]
         log.error("The first supervisor, on %s, %s", first_node, what)

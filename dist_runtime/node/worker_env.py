@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from dist_runtime.node.context import JobContext
 from dist_runtime.protocol.node_messages import Start
-from dist_runtime.protocol.placement import Placement
+from dist_runtime.protocol.placement import Placement, torchrun_environment
 from dist_runtime.protocol.rank_messages import COMMAND_VARIABLE, Assignment
 from dist_runtime.record import folder
 from dist_runtime.record.plan import Layout
@@ -49,9 +49,9 @@ def assignments(
     context: JobContext, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
 ) -> list[Assignment]:
     task, layout = context.job.task, context.batch.layout
-    run = next(run for run in context.runs if run.index == start.run)
+    run = next(run for run in context.runs if run.index == start.attempt.run)
     recordings = folder.flight_recorder_prefix(
-        folder.output_dir(context.sweep, run, start.first_job_id), start.attempt
+        folder.output_dir(context.sweep, run, start.first_job_id), start.attempt.number
     )
     defaults = {
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
@@ -61,12 +61,8 @@ def assignments(
         **(ACCELERATE_ON_CPUS if layout.device == "cpu" and layout.world_size > 1 else {}),
     }
     shared = {
-        "MASTER_ADDR": start.master_address,
-        "MASTER_PORT": str(start.master_port),
-        "ROLE_NAME": "default",
-        "ROLE_WORLD_SIZE": str(layout.world_size),
         "TORCHELASTIC_RUN_ID": context.sweep.run_id(run),
-        "TORCHELASTIC_RESTART_COUNT": str(start.attempt),
+        "TORCHELASTIC_RESTART_COUNT": str(start.attempt.number),
         "TORCHELASTIC_MAX_RESTARTS": "0",
         # Rank 0 serves the store, so an app that picks its own port or spawns its own workers is served too.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
@@ -80,12 +76,12 @@ def assignments(
             run=run,
             layout=layout,
             first_job_id=start.first_job_id,
-            attempt=start.attempt,
+            attempt=start.attempt.number,
             rank=place.rank,
             notice_s=context.batch.policy.signal_delay_s,
             scratch_dir=scratch_dir,
             has_own_log=place.rank != 0 or (context.batch.runs_per_job > 1 and not context.job.is_foreground),
-            env={**shared, **place.as_environment(), "ROLE_RANK": str(place.rank)},
+            env=shared | torchrun_environment(place, start.master_address, start.master_port),
         )
         for place in placements(layout, task.node_rank, task.local_id)
     ]

@@ -1,4 +1,4 @@
-"""One task's ranks, as the supervisor holds them: through the fork server, and a link and a probe each."""
+"""The supervisor's side of its fork server, and of the ranks that this forks."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dist_runtime.node import native_errors, worker_env
+from dist_runtime.node import native_errors, tasks, worker_env
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.probe import Probe
 from dist_runtime.protocol.channel import MAX_LINE, Channel
@@ -49,6 +49,8 @@ class _Rank:
 
 
 class WorkerGroup:
+    """Starts, watches and kills one task's ranks, and passes what they say to `report`."""
+
     def __init__(self, context: JobContext, report: Callable[[FromRank], None]) -> None:
         self._context, self._report = context, report
         self._env = worker_env.fork_server_environment(context, os.environ)
@@ -64,7 +66,7 @@ class WorkerGroup:
         elif start.doubts_gpus:
             with contextlib.suppress(OSError):
                 self._control.send(CHECK_GPUS)
-        shutil.rmtree(self._scratch_dir, ignore_errors=True)
+        await asyncio.to_thread(shutil.rmtree, self._scratch_dir, ignore_errors=True)
         interface = network.interface_towards(start.master_address)
         for assignment in worker_env.assignments(
             self._context, start, self._env, interface, self._scratch_dir
@@ -75,7 +77,7 @@ class WorkerGroup:
         for rank in self._ranks:
             rank.link.send(Stop())
 
-    def beat(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         probes = [rank.probe for rank in self._ranks]
         return Heartbeat(
             steps_passed=sum(probe.progress.beats for probe in probes),
@@ -163,7 +165,7 @@ class WorkerGroup:
             socket.send_fds(self._control, [FORK], [theirs.fileno()])
         link = Channel[Report](*await asyncio.open_connection(sock=ours, limit=MAX_LINE), Report)
         link.send(assignment)
-        return _Rank(link, probe, asyncio.create_task(self._relay(link, probe, stderr or log)), stderr)
+        return _Rank(link, probe, tasks.spawn(self._relay(link, probe, stderr or log)), stderr)
 
     async def _relay(
         self, link: Channel[Report], probe: Probe, stderr: native_errors.Relay | Path | None
@@ -173,7 +175,11 @@ class WorkerGroup:
             self._report(FromRank(probe.rank, report, probe.progress.step))
         probe.has_exited = True
         if report is None:
-            what = "lost the process that starts its ranks; the job's log may say why"
+            what = (
+                f"has a rank that {link.error}"
+                if link.error
+                else "lost the process that starts its ranks; the job's log may say why"
+            )
             report = Failed(Failure(socket.gethostname(), what, "kill"))
         else:
             steps = probe.progress.steps

@@ -1,7 +1,6 @@
 """JSON lines over a socket. Nothing that comes from one is ever unpickled."""
 
 import asyncio
-import contextlib
 from typing import Any, Generic, TypeVar
 
 from dist_runtime.system import files
@@ -9,12 +8,17 @@ from dist_runtime.system import files
 T = TypeVar("T")
 
 MAX_LINE = 2**20
+# Written after a killed sender's last bytes. It ends the line, and marks it as one that may be incomplete.
+CUT_SHORT = b"\0\n"
 
 
 class Channel(Generic[T]):
+    """One end of a connection, which receives messages of the type `incoming`."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
         self._reader, self._writer, self._incoming = reader, writer, incoming
         self.fell_silent = False
+        self.error = ""  # about a message that could not be decoded, which ends the connection
 
     @property
     def own_address(self) -> str:
@@ -25,13 +29,17 @@ class Channel(Generic[T]):
             self._writer.write(files.encode(message) + b"\n")
 
     async def receive(self) -> T | None:
-        """The next message, or None once the peer is gone."""
-        with contextlib.suppress(OSError, ValueError):
-            while line := await self._reader.readline():
-                with contextlib.suppress(ValueError):
-                    message: T = files.decode(line, self._incoming)
-                    return message
-        return None
+        """The next message, or None once the peer is gone or `error` is set."""
+        try:
+            while (line := await self._reader.readline()).endswith(CUT_SHORT):
+                pass
+            message: T | None = files.decode(line, self._incoming) if line.endswith(b"\n") else None
+        except OSError:
+            return None
+        except ValueError as error:
+            self.error = f"sent a message that cannot be decoded ({error})"
+            return None
+        return message
 
     async def receive_within(self, seconds: int) -> T | None:
         """Also None if the peer is silent: a node that loses power or its link closes no connection."""

@@ -1,14 +1,18 @@
-"""What supervisors and their leader say to each other, one JSON line each."""
+"""What supervisors and their leader say to each other, and what a fork server is told."""
 
 from msgspec import Struct
 
-from dist_runtime.protocol.rank_messages import Report, Stop
+from dist_runtime.protocol.rank_messages import Report
 from dist_runtime.record.plan import Code, Layout
 from dist_runtime.record.status import Steps
 
-BEAT_S = 1
+# Stored batch scripts hold this name, so it must go on working.
+SUPERVISOR_MODULE = "dist_runtime.node.supervisor"
+# Raise it with any change below. The tasks of one job can differ if the package is upgraded as they start.
+VERSION = 1
+HEARTBEAT_S = 1
 
-# A supervisor and its fork server need only a byte.
+# A supervisor's commands to its fork server.
 FORK, CLEAR, CHECK_GPUS = b"f", b"c", b"g"
 
 
@@ -27,33 +31,56 @@ class ForkServerConfig(Struct, frozen=True):
     scratch_dir: str
 
 
+class AttemptId(Struct, frozen=True):
+    run: int
+    number: int
+
+
+class OfAttempt(Struct, frozen=True, tag=True, kw_only=True):
+    """A message about one attempt. Whoever has moved on to another ignores it."""
+
+    attempt: AttemptId | None = None
+
+
+# From a supervisor
+
+
 class Hello(Struct, frozen=True, tag=True):
+    """A supervisor's first message."""
+
     token: str
     node_rank: int
     local_id: int
     host: str
+    version: int = 0  # releases without the field
 
 
-class Heartbeat(Struct, frozen=True, tag=True):
-    """This supervisor is alive, and this is how its ranks are."""
+class Notice(Struct, frozen=True, tag=True):
+    """The supervisor was sent this signal, which concerns the whole job."""
+
+    signal: int
+
+
+class Heartbeat(OfAttempt, frozen=True):
+    """The supervisor is alive, and this is how far its ranks are."""
 
     steps_passed: int = 0
-    is_busy: bool = False
-    is_stopped: bool = False
+    is_busy: bool = False  # a rank is saving, restoring or staging
+    is_stopped: bool = False  # a rank has been sent SIGSTOP
     steps: Steps | None = None  # rank 0's
 
 
-class FromRank(Struct, frozen=True, tag=True):
+class FromRank(OfAttempt, frozen=True):
+    """A rank's report, with the step that the rank was at."""
+
     rank: int
     report: Report
     step: int | None = None
 
 
-class Notice(Struct, frozen=True, tag=True):
-    signal: int
+class Stack(OfAttempt, frozen=True):
+    """A rank's Python stacks, as faulthandler prints them."""
 
-
-class Stack(Struct, frozen=True, tag=True):
     rank: int
     host: str
     text: str
@@ -61,40 +88,52 @@ class Stack(Struct, frozen=True, tag=True):
     was_stopped: bool = False
 
 
-class Dumped(Struct, frozen=True, tag=True):
-    """This task has sent all of its stacks."""
+class Dumped(OfAttempt, frozen=True):
+    """The task has sent all of its stacks."""
 
 
-class Cleared(Struct, frozen=True, tag=True):
-    """Nothing more of the attempt will come from this task."""
+class Cleared(OfAttempt, frozen=True):
+    """The task has killed its ranks, and nothing more of the attempt will come from it."""
 
     is_clean: bool  # no process of it is left
 
 
+# From the leader
+
+
 class Alive(Struct, frozen=True, tag=True):
-    """The leader's answer to a Hello that it accepts, and to every Heartbeat."""
+    """The answer to a Hello that is accepted, and to every Heartbeat."""
 
 
 class Start(Struct, frozen=True, tag=True):
-    run: int
-    attempt: int
+    """Fork the ranks of this attempt."""
+
+    attempt: AttemptId
     first_job_id: str
     master_address: str
     master_port: int
     doubts_gpus: bool = False  # the last attempt ended in a way that a GPU may have caused
 
 
-class Dump(Struct, frozen=True, tag=True):
-    is_doomed: bool
+class AskToStop(OfAttempt, frozen=True):
+    """Have the ranks save and leave at a step boundary."""
 
 
-class Clear(Struct, frozen=True, tag=True):
-    """End every process of the attempt."""
+class Dump(OfAttempt, frozen=True):
+    """Send each rank's stacks."""
+
+    is_doomed: bool  # the ranks are about to be killed, so a dump that crashes one does no harm
+
+
+class Clear(OfAttempt, frozen=True):
+    """Kill every process of the attempt."""
 
 
 class Leave(Struct, frozen=True, tag=True):
+    """Exit with this status."""
+
     status: int
 
 
-ToLeader = Hello | Heartbeat | FromRank | Notice | Stack | Dumped | Cleared
-FromLeader = Alive | Start | Stop | Dump | Clear | Leave
+ToLeader = Hello | Notice | Heartbeat | FromRank | Stack | Dumped | Cleared
+FromLeader = Alive | Start | AskToStop | Dump | Clear | Leave

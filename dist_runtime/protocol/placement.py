@@ -32,6 +32,15 @@ class Placement:
         return {name: str(value) for name, value in values.items()}
 
 
+def torchrun_environment(place: Placement, master_address: str, master_port: int) -> dict[str, str]:
+    """All that torchrun tells a rank about its world."""
+    role = {"ROLE_NAME": "default", "ROLE_RANK": str(place.rank), "ROLE_WORLD_SIZE": str(place.world_size)}
+    return {**place.as_environment(), **role, "MASTER_ADDR": master_address, "MASTER_PORT": str(master_port)}
+
+
+RANK_VARIABLES = frozenset(torchrun_environment(Placement(), "", 0))
+
+
 def detect(env: Mapping[str, str]) -> Placement:
     try:
         if "RANK" in env and "WORLD_SIZE" in env:

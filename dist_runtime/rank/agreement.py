@@ -111,8 +111,7 @@ class Agreement:
         if is_short:
             self._store.add(f"{number}/moves", 1)
             return
-        stores.append(self._store, f"{number}/arrivals", self._rank)
-        if self._store.add(f"{number}/arrived", 1) == self._world_size:
+        if stores.arrive(self._store, f"{number}/arrivals", self._rank, self._world_size):
             self._settle(number, _STOP if self._store.check(["stop"]) else _SAVE)
         moves = 0
         while not self._await(number, self._patience()):
@@ -192,8 +191,7 @@ class Agreement:
         with self._changed:
             self._is_underway = self._needs_attention = True
             passed = self.calls - self._is_held
-        stores.append(store, f"{number}/counts", (self._rank, passed))
-        if store.add(f"{number}/reported", 1) == self._world_size:
+        if stores.arrive(store, f"{number}/counts", (self._rank, passed), self._world_size):
             highest = max(count for _, count in stores.read_all(store, f"{number}/counts", tuple[int, int]))
             store.compare_set(f"{number}/target", "", str(highest + 1))
         if target := int(_wait(store, f"{number}/target")):

@@ -1,13 +1,12 @@
 """How the ranks of `init()` find each other, with no guessed host or port.
 
 A supervisor or torchrun hands them rank 0's address. Under srun and the stock launchers nobody does, so
-rank 0 opens a free port and leaves a note on the shared file system.
+rank 0 opens a free port and writes its address to a file that the nodes share.
 """
 
 import contextlib
 import os
 import socket
-import time
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -16,15 +15,10 @@ import torch.distributed as dist
 from msgspec import Struct
 
 from dist_runtime.errors import RendezvousError, StartupError
+from dist_runtime.protocol import endpoint
 from dist_runtime.protocol.placement import Placement, in_parallel_step, step_hosts
 from dist_runtime.rank import collectives, stores
-from dist_runtime.system import files, network
-
-
-class _Note(Struct, frozen=True):
-    host: str
-    addresses: list[str]
-    port: int
+from dist_runtime.system import backoff, files, network
 
 
 class _Arrival(Struct, frozen=True):
@@ -45,7 +39,7 @@ def meet(place: Placement, output_dir: Path, work_dir: Path, timeout: timedelta)
         return dist.HashStore(), output_dir
     with collectives.joining(stores.JOINING, place.world_size), contextlib.ExitStack() as until_all_met:
         if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
-            path = _note_path(env, work_dir)
+            path = _endpoint_file(env, work_dir)
             if place.rank == 0:
                 address, port = until_all_met.enter_context(_publish(path, place, timeout))
             else:
@@ -62,7 +56,7 @@ def meet(place: Placement, output_dir: Path, work_dir: Path, timeout: timedelta)
     return store, Path(welcome.output_dir)
 
 
-def _note_path(env: Mapping[str, str], work_dir: Path) -> Path:
+def _endpoint_file(env: Mapping[str, str], work_dir: Path) -> Path:
     if "SUBMITIT_LOCAL_JOB_ID" in env:
         # The tasks of one life of a local job share a parent.
         step = f"{env['SUBMITIT_LOCAL_JOB_ID']}-{os.getppid()}"
@@ -78,7 +72,7 @@ def _note_path(env: Mapping[str, str], work_dir: Path) -> Path:
 def _publish(path: Path, place: Placement, timeout: timedelta) -> Iterator[tuple[str, int]]:
     addresses = network.own_addresses() if place.num_nodes > 1 else [network.LOOPBACK]
     server = stores.serve_on_free_port(addresses[0], timeout)
-    files.write(path, _Note(socket.gethostname(), addresses, server.port))
+    endpoint.Endpoint(addresses, server.port).publish(path)
     try:
         yield addresses[0], server.port
     finally:
@@ -86,30 +80,27 @@ def _publish(path: Path, place: Placement, timeout: timedelta) -> Iterator[tuple
 
 
 def _look_up(path: Path, timeout: timedelta) -> tuple[str, int]:
-    started = time.monotonic()
-    note = None
-    while (waited := time.monotonic() - started) < timeout.total_seconds():
-        if note := files.read_if_present(path, _Note):
-            for address in network.addresses_to_try(note.host, note.addresses):
-                with contextlib.suppress(OSError), socket.create_connection((address, note.port), timeout=3):
-                    return address, note.port
-        time.sleep(min(1, 0.02 + waited / 20))
-    if note:
+    found = None
+    for _ in backoff.tries(timeout.total_seconds()):
+        if found := endpoint.look_up(path):
+            for address in found.addresses_to_try():
+                with contextlib.suppress(OSError), socket.create_connection((address, found.port), timeout=3):
+                    return address, found.port
+    if found:
         raise StartupError(
-            f"Rank 0 on {note.host} cannot be reached at port {note.port} of {note.addresses}."
+            f"Rank 0 on {found.host} cannot be reached at port {found.port} of {found.addresses}."
         )
     raise StartupError(
-        f"Rank 0 did not call init() within {waited:.0f} s, or {path.parent} is not shared between the nodes "
-        f"({', '.join(step_hosts(os.environ))}). "
+        f"Rank 0 did not call init() within {timeout.total_seconds():.0f} s, or {path.parent} is not shared "
+        f"between the nodes ({', '.join(step_hosts(os.environ))}). "
         "Start in a shared folder, or set MASTER_ADDR and MASTER_PORT."
     )
 
 
 def _call_the_roll(store: dist.Store, place: Placement, output_dir: Path, timeout: timedelta) -> _Welcome:
     address = network.resolve_first(os.environ["MASTER_ADDR"])
-    stores.append(store, "arrivals", _Arrival(place.rank, place.node_rank, address))
     try:
-        stores.barrier(store, "arrived", place.world_size)
+        stores.barrier(store, "arrivals", _Arrival(place.rank, place.node_rank, address), place.world_size)
     except dist.DistStoreError:
         raise RendezvousError(
             _who_is_missing(stores.read_all(store, "arrivals", _Arrival), place, timeout)

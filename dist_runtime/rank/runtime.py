@@ -171,7 +171,7 @@ def _join(
     else:
         make_group()
         # A rank that left gloo at once would cut off those that are still connecting to it.
-        stores.barrier(store, "connected", place.world_size)
+        stores.barrier(store, "connected", place.rank, place.world_size)
     return output_dir
 
 

@@ -9,7 +9,6 @@ import contextlib
 import os
 import socket
 import sys
-import time
 import uuid
 from collections import Counter
 from datetime import timedelta
@@ -21,7 +20,7 @@ from dist_runtime.compat import torch_versions
 from dist_runtime.errors import RendezvousError, StartupError
 from dist_runtime.protocol import placement
 from dist_runtime.rank import collectives, link
-from dist_runtime.system import files, processes
+from dist_runtime.system import backoff, files, processes
 from dist_runtime.system.network import LOOPBACK
 
 T = TypeVar("T")
@@ -84,11 +83,18 @@ def read_all(store: dist.Store, key: str, kind: type[T]) -> list[T]:
     return [files.decode(line, kind) for line in store.get(key).splitlines()] if store.check([key]) else []
 
 
-def barrier(store: dist.Store, key: str, world_size: int) -> None:
-    """Raises DistStoreError unless all ranks come within the store's timeout."""
-    if store.add(f"{key}/count", 1) == world_size:
+def arrive(store: dist.Store, key: str, value: object, world_size: int) -> bool:
+    """Add this rank's value to the list under `key`. True on the last rank to do so."""
+    append(store, key, value)
+    return store.add(f"{key}/count", 1) == world_size
+
+
+def barrier(store: dist.Store, key: str, value: object, world_size: int, *, waits: bool = True) -> None:
+    """`arrive`, and wait for the others. Raises DistStoreError when the store's timeout runs out."""
+    if arrive(store, key, value, world_size):
         store.set(f"{key}/all", "")
-    store.wait([f"{key}/all"])
+    if waits:
+        store.wait([f"{key}/all"])
 
 
 def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
@@ -137,17 +143,15 @@ def _agree_on_life(store: dist.Store, rank: int, world_size: int) -> int:
         return life
     life = max(store.add("count", 1) - 1, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
     store.set("count", str(life + 1))
-    answered, started = 0, time.monotonic()
-    timeout: timedelta = store.timeout  # type: ignore[attr-defined]
-    while missing := set(range(1, world_size)).difference(read_all(store, f"{life}/heard", int)):
-        if (waited := time.monotonic() - started) > timeout.total_seconds():
-            raise RendezvousError(f"Ranks {sorted(missing)[:32]} did not call init() within {waited:.0f} s.")
+    answered, timeout_s = 0, store.timeout.total_seconds()  # type: ignore[attr-defined]
+    for _ in backoff.tries(timeout_s):
+        if not (missing := set(range(1, world_size)).difference(read_all(store, f"{life}/heard", int))):
+            return life
         names = read_all(store, "names", str)
         for name in names[answered:]:
             store.set(f"to/{name}", str(life))
         answered = len(names)
-        time.sleep(min(1, 0.005 + waited / 20))
-    return life
+    raise RendezvousError(f"Ranks {sorted(missing)[:32]} did not call init() within {timeout_s:.0f} s.")
 
 
 def _refuse_loopback(host: str, world_size: int) -> None:
@@ -165,19 +169,16 @@ def _refuse_loopback(host: str, world_size: int) -> None:
 
 def _await_server(host: str, port: int, timeout: timedelta) -> None:
     """torch's own retries back off from half a second, which every start would pay."""
-    started = time.monotonic()
-    while True:
+    for _ in backoff.tries(timeout.total_seconds()):
         try:
             socket.create_connection((host, port), timeout=5).close()
             return
         except OSError as error:
-            waited = time.monotonic() - started
-            if waited > timeout.total_seconds():
-                raise RendezvousError(
-                    f"Rank 0 did not answer at {host}:{port} within {waited:.0f} s ({error}). Check that it "
-                    "started, that it joins the process group too, and that no firewall is in between."
-                ) from None
-            time.sleep(min(1, 0.005 + waited / 20))
+            why = str(error)
+    raise RendezvousError(
+        f"Rank 0 did not answer at {host}:{port} within {timeout.total_seconds():.0f} s ({why}). Check "
+        "that it started, that it joins the process group too, and that no firewall is in between."
+    )
 
 
 def _leave(key: tuple[int, int, bool], world_size: int) -> None:
@@ -185,9 +186,8 @@ def _leave(key: tuple[int, int, bool], world_size: int) -> None:
     pid, _, serves = key
     if pid != os.getpid():
         return
-    deadline = time.monotonic() + _LINGER_S
     with contextlib.suppress(RuntimeError):
-        left = _open[key].add("dist_runtime/left", 1)
-        while serves and left < world_size and time.monotonic() < deadline:
-            time.sleep(0.01)
-            left = _open[key].add("dist_runtime/left", 0)
+        _open[key].add("dist_runtime/left", 1)
+        for _ in backoff.tries(_LINGER_S) if serves else ():
+            if _open[key].add("dist_runtime/left", 0) >= world_size:
+                return

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from dist_runtime.record.plan import FORMAT, JOB_ID_MARK, Batch, Run, Sweep
+from dist_runtime.record.plan import FORMAT, JOB_ID_MARK, Batch, Plan, Run, Sweep
 from dist_runtime.record.status import RunStatus
 from dist_runtime.system import files
 
@@ -127,6 +127,14 @@ class SweepRecord:
 
     def read_sweep(self) -> Sweep:
         return files.read_versioned(self.sweep_file, Sweep, FORMAT)
+
+    def add_plan(self, plan: Plan) -> bool:
+        """False if another process has taken the plan's number."""
+        try:
+            files.write(self.plan_file(plan.number), plan, exclusive=True)
+        except FileExistsError:
+            return False
+        return True
 
     def read_batch(self, number: int) -> Batch:
         return files.read(self.batch_file(number), Batch)

@@ -2,13 +2,11 @@
 
 import os
 
+from dist_runtime.protocol.placement import RANK_VARIABLES
+
 # What describes the job or rank that we may be running in. Inherited, it would give the new job wrong
 # resources, wrong ranks, or its parent's id to requeue.
 JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "PMI_", "PMIX_")
-_RANK_NAMES = {
-    "RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT",
-    "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE",
-}  # fmt: skip
 # What tells SLURM's commands where the cluster is and who we are.
 SITE_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
 
@@ -18,5 +16,5 @@ def outside_any_job() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name in SITE_NAMES or not (name in _RANK_NAMES or (in_a_job and name.startswith(JOB_PREFIXES)))
+        if name in SITE_NAMES or not (name in RANK_VARIABLES or (in_a_job and name.startswith(JOB_PREFIXES)))
     }

@@ -14,13 +14,16 @@ from pathlib import Path
 
 import psutil
 
+from dist_runtime.protocol.node_messages import SUPERVISOR_MODULE
 from dist_runtime.record.plan import Batch, Submission
 from dist_runtime.scheduler.environment import outside_any_job
-from dist_runtime.scheduler.interface import JobView, Queued, Task
+from dist_runtime.scheduler.interface import JobView, Queued, Scheduler, Task
 from dist_runtime.system import processes
 
 
-class LocalScheduler:
+class LocalScheduler(Scheduler):
+    """Runs the submitted jobs one after another, while the launcher waits."""
+
     def __init__(self) -> None:
         self._queue: deque[tuple[str, list[str], dict[str, str]]] = deque()
         self._ended: dict[str, Queued] = {}
@@ -75,7 +78,7 @@ class LocalScheduler:
 
 def _supervised_jobs() -> set[str | None]:
     named = (
-        each for each in psutil.process_iter(["cmdline"]) if "node.supervisor" in str(each.info["cmdline"])
+        each for each in psutil.process_iter(["cmdline"]) if SUPERVISOR_MODULE in str(each.info["cmdline"])
     )
     return {(each.as_dict(["environ"])["environ"] or {}).get("SUBMITIT_LOCAL_JOB_ID") for each in named}
 

@@ -5,14 +5,13 @@ A request is a file of NUL-ended words in a folder that only the user can enter.
 
 import os
 import shlex
-import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.environment import JOB_PREFIXES, SITE_NAMES
-from dist_runtime.system import files
+from dist_runtime.system import backoff, files
 
 _LONGEST_S = 300
 
@@ -47,14 +46,10 @@ def start_lines(prefix: Path) -> list[str]:
 def run(folder: Path, command: Sequence[str], timeout_s: float | None) -> str:
     ask = folder / f"{uuid.uuid4().hex}.ask"
     files.write_bytes(ask, b"".join(os.fsencode(word) + b"\0" for word in command))
-    deadline = time.monotonic() + (timeout_s or _LONGEST_S)
-    while not (status := _answer(ask, "status")):
-        if time.monotonic() > deadline:
-            ask.unlink(missing_ok=True)
-            raise SlurmError(
-                f"{command[0]} is not on the PATH here, and the batch script did not run it for us"
-            )
-        time.sleep(0.02)
+    answers = (_answer(ask, "status") for _ in backoff.tries(timeout_s or _LONGEST_S))
+    if not (status := next(filter(None, answers), "")):
+        ask.unlink(missing_ok=True)
+        raise SlurmError(f"{command[0]} is not on the PATH here, and the batch script did not run it for us")
     if status != "0":
         raise SlurmError(_answer(ask, "err") or f"{command[0]} exited with status {status}")
     return _answer(ask, "out")

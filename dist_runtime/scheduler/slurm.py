@@ -13,7 +13,7 @@ from pathlib import Path
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Batch, Submission
 from dist_runtime.scheduler import commands, script, site
-from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Queued, Unreachable
+from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Queued, Scheduler, Unreachable
 from dist_runtime.system import files
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,9 @@ def require_slurm() -> None:
         )
 
 
-class SlurmScheduler:
+class SlurmScheduler(Scheduler):
+    """Submits, lists and cancels jobs, and asks less often the longer it has waited."""
+
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._next_question = 0.0

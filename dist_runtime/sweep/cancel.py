@@ -10,8 +10,8 @@ from dist_runtime.sweep.status.state import RunState, SweepState
 log = logging.getLogger(__name__)
 
 
-def cancel(sweep_state: SweepState, indices: Collection[int]) -> list[int]:
-    """Returns those of the runs that were live."""
+def cancel_runs(sweep_state: SweepState, indices: Collection[int]) -> list[int]:
+    """Mark the runs as cancelled and end their jobs. Returns those that were live."""
     chosen = {view.index: view for view in sweep_state.look() if view.index in indices and view.is_live}
     # Marked first. A job that we have not heard of, such as a successor, then ends by itself.
     for view in chosen.values():

@@ -21,7 +21,7 @@ from dist_runtime.sweep import detach, returns, sweepers
 from dist_runtime.sweep.plan import app_capture, code_files, code_snapshot, output_dirs
 from dist_runtime.sweep.plan.planner import Planner, group_by_keys
 from dist_runtime.sweep.status.state import RunState, SweepState
-from dist_runtime.sweep.submit import dry_run, submitting
+from dist_runtime.sweep.submit import dry_run, submitter
 from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.sweep.watch import watch
 from dist_runtime.system import files
@@ -83,28 +83,19 @@ class SweepLauncher:
 
     def _commit(self, groups: list[Group]) -> list[RunState]:
         """Check everything, then write the record, then submit."""
-        submitting.check(self._submitter.target, groups, Code([]), ask_scheduler=len(groups) > 1)
+        submitter.check(self._submitter.target, groups, Code([]), ask_scheduler=len(groups) > 1)
         try:
             code = self._code or self._create_record()
-            while not self._write_plan(code, groups):  # `resume` may be writing one too
-                pass
-            return submitting.submit(self._submitter, groups)
+            number = max(self._record.numbers("plans"), default=-1) + 1
+            while not self._record.add_plan(Plan(number, time.time(), code, groups)):
+                number += 1  # `resume` has just written one
+            return self._submitter.submit(groups)
         except UsageError:
             if self._record.numbers("batches") and self._code:
                 log.warning("%s", detach.farewell(self._sweep_state))
             elif self._code:  # nothing is queued, so the corrected command may have the same folder
                 shutil.rmtree(self._record.path)
             raise
-
-    def _write_plan(self, code: Code, groups: list[Group]) -> bool:
-        number = max(self._record.numbers("plans"), default=-1) + 1
-        try:
-            files.write(
-                self._record.plan_file(number), Plan(number, time.time(), code, groups), exclusive=True
-            )
-        except FileExistsError:
-            return False
-        return True
 
     def _list_code(self) -> code_snapshot.Listing:
         copy = self._record.code_dir(self._sweep.id) if self._hydra.launcher.snapshot else None

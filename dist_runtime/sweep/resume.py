@@ -14,8 +14,7 @@ from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
 from dist_runtime.record.status import RunStatus
 from dist_runtime.sweep.plan import code_snapshot, validation
 from dist_runtime.sweep.status.state import RunState, SweepState
-from dist_runtime.sweep.submit import submitting
-from dist_runtime.sweep.submit.submitter import Submitter
+from dist_runtime.sweep.submit.submitter import Submitter, check
 from dist_runtime.system import files
 
 log = logging.getLogger(__name__)
@@ -26,8 +25,37 @@ _FOR_THE_WHOLE_SWEEP = {"wait": "--wait", "dry_run": "status", "snapshot": "--ne
 def replan(
     submitter: Submitter, views: list[RunState], changes: Sequence[str], new_code: bool
 ) -> list[Group]:
-    """Put those runs on record as not submitted. The survey must have looked at all jobs just now."""
+    """Put those of the runs that may be resumed on record as not submitted, and return them.
+
+    The sweep's state must have been read just now, with all of its jobs.
+    """
     sweep_state, sweep = submitter.sweep_state, submitter.sweep
+    _refuse_unless_safe(sweep_state, sweep)
+    chosen = [view for view in views if _may_resume(sweep_state, view)]
+    # Those that stay in their own plan can be claimed by only one job, whoever else is submitting them now.
+    as_planned = [view for view in chosen if view.is_unsubmitted and not (changes or new_code)]
+    moved = [view for view in chosen if not view.is_unsubmitted or changes or new_code]
+    changed = _parse(changes)
+    drafts = [
+        (code, _regroup(sweep_state, its_runs, changed))
+        for code, its_runs in _by_code(sweep_state, moved, new_code)
+    ]
+    for code, groups in drafts:
+        if not new_code:
+            code_snapshot.check_whole(code)
+        check(submitter.target, groups, code, ask_scheduler=True)
+    for view in moved:
+        _leave_old_plan(sweep_state, view)
+    for number, (code, groups) in enumerate(drafts, start=max(sweep_state.plans, default=-1) + 1):
+        used = _todays(sweep_state, sweep, code) if new_code else code
+        if not sweep_state.record.add_plan(Plan(number, time.time(), used, groups)):
+            raise UsageError(
+                "Another process is submitting runs of this sweep. Look at `status`, and try again."
+            )
+    return [*_regroup(sweep_state, as_planned, {}), *(group for _, groups in drafts for group in groups)]
+
+
+def _refuse_unless_safe(sweep_state: SweepState, sweep: Sweep) -> None:
     if Path(sweep.folder).resolve() != sweep_state.record.sweep_dir.resolve():
         raise UsageError(
             f"This sweep was made in {sweep.folder}, and its runs write there. Move it back to resume it."
@@ -35,40 +63,35 @@ def replan(
     if sweep_state.queue is None or sweep_state.problems:
         why = min(sweep_state.problems.values(), default=_why_unseen(sweep_state))
         raise UsageError(f"Nothing is resumed, since it could double a live run: {why}")
-    chosen = [view for view in views if _may_resume(sweep_state, view)]
-    # Under their own plan, only one job can claim each, whoever else is submitting them just now.
-    as_planned = [view for view in chosen if view.is_unsubmitted and not (changes or new_code)]
-    chosen = [view for view in chosen if not view.is_unsubmitted or changes or new_code]
-    changed, by_code = _parse(changes), dict[str | None, tuple[Code, dict[int, Group]]]()
-    for view in chosen:
-        code, old = sweep_state.plans[view.plan].code, sweep_state.group_of(view)
-        _, groups = by_code.setdefault(None if new_code else code.copy, (code, {}))
+
+
+def _by_code(
+    sweep_state: SweepState, views: list[RunState], new_code: bool
+) -> list[tuple[Code, list[RunState]]]:
+    """A plan has one copy of the code, so runs with different copies need a plan each."""
+    found: dict[str | None, tuple[Code, list[RunState]]] = {}
+    for view in views:
+        code = sweep_state.plans[view.plan].code
+        found.setdefault(None if new_code else code.copy, (code, []))[1].append(view)
+    return list(found.values())
+
+
+def _regroup(sweep_state: SweepState, views: list[RunState], changed: dict[str, Any]) -> list[Group]:
+    """The runs in the groups that they had, with these changes to the launcher keys."""
+    groups: dict[int, Group] = {}
+    for view in views:
+        old = sweep_state.group_of(view)
         if id(old) not in groups:
             groups[id(old)] = Group(_merged(old.keys, changed), [])
         groups[id(old)].runs.append(view.run)
-    plans = [(code, list(groups.values())) for code, groups in by_code.values()]
-    for code, its_groups in plans:
-        if not new_code:
-            code_snapshot.check_whole(code)
-        submitting.check(submitter.target, its_groups, code, ask_scheduler=True)
-    for view in chosen:
-        sweep_state.record.run(view.index).cancel(view.plan)  # should a job of the old plan yet turn up
-        if view.is_damaged:
-            status = RunStatus(FORMAT, "failed", view.plan, view.first_job_id, view.first_job_id, [])
-            sweep_state.record.run(view.index).write_status(status)
-    for number, (code, its_groups) in enumerate(plans, start=max(sweep_state.plans, default=-1) + 1):
-        plan = Plan(number, time.time(), _todays(sweep_state, sweep, code) if new_code else code, its_groups)
-        try:
-            files.write(sweep_state.record.plan_file(number), plan, exclusive=True)
-        except FileExistsError:
-            raise UsageError(
-                "Another process is submitting runs of this sweep. Look at `status`, and try again."
-            ) from None
-    left: dict[int, Group] = {}
-    for view in as_planned:
-        group = sweep_state.group_of(view)
-        left.setdefault(id(group), Group(group.keys, [])).runs.append(view.run)
-    return [*left.values(), *(group for _, its_groups in plans for group in its_groups)]
+    return list(groups.values())
+
+
+def _leave_old_plan(sweep_state: SweepState, view: RunState) -> None:
+    record = sweep_state.record.run(view.index)
+    record.cancel(view.plan)  # should a job of the old plan yet turn up
+    if view.is_damaged:
+        record.write_status(RunStatus(FORMAT, "failed", view.plan, view.first_job_id, view.first_job_id, []))
 
 
 def _why_unseen(sweep_state: SweepState) -> str:

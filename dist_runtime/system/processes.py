@@ -4,10 +4,11 @@ import contextlib
 import ctypes
 import resource
 import signal
-import time
 from collections.abc import Iterable, Iterator
 
 import psutil
+
+from dist_runtime.system import backoff
 
 NOTICES = frozenset({signal.SIGTERM, signal.SIGUSR2, signal.SIGINT})
 
@@ -69,15 +70,13 @@ def adopt_orphans() -> None:
 
 def kill_descendants(timeout_s: float) -> bool:
     """SIGKILL everything below this process. False if some live on: one stuck in the kernel cannot die."""
-    started = time.monotonic()
-    while (waited := time.monotonic() - started) < timeout_s:
+    for _ in backoff.tries(timeout_s):
         descendants = psutil.Process().children(recursive=True)
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         if not any(map(_is_alive, descendants)):
             return True
-        time.sleep(0.005 + waited / 200)
     return False
 
 

@@ -16,12 +16,13 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from dist_runtime.errors import StartupError
+from dist_runtime.protocol.channel import CUT_SHORT
 from dist_runtime.protocol.node_messages import CHECK_GPUS, CLEAR, FORK, ForkServerConfig
 from dist_runtime.protocol.rank_messages import Exited, Failed, Report
 from dist_runtime.record.status import Failure
 from dist_runtime.system import files, leases, numa, processes
 from dist_runtime.worker import fast_exit, gpu_check, preload
-from dist_runtime.worker import main as entry
+from dist_runtime.worker import main as rank_main
 
 
 def main() -> NoReturn:
@@ -35,13 +36,13 @@ def main() -> NoReturn:
     if config.preload is not None:
         _be_rank(link_fd)
     os.set_inheritable(link_fd, True)
-    _become(entry.__name__, str(link_fd))
+    _become(rank_main.__name__, str(link_fd))
 
 
 def _be_rank(link_fd: int) -> NoReturn:
     fast_exit.leave_libraries_standing()
     try:
-        entry.run(link_fd)
+        rank_main.run(link_fd)
     except SystemExit as leaving:
         if leaving.code == os.EX_TEMPFAIL:
             fast_exit.skip_c_handlers()
@@ -158,6 +159,5 @@ class _ForkServer:
 
 
 def _say_last(link: socket.socket, report: Report) -> None:
-    # The first newline ends whatever line a killed rank left unfinished.
     with link, contextlib.suppress(OSError):
-        link.sendall(b"\n" + files.encode(report) + b"\n")
+        link.sendall(CUT_SHORT + files.encode(report) + b"\n")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dist_runtime.compat import frozen_imports
 from dist_runtime.errors import StartupError
+from dist_runtime.protocol.placement import RANK_VARIABLES
 from dist_runtime.record.plan import Code
 from dist_runtime.worker import fast_exit
 
@@ -20,7 +21,6 @@ _ALWAYS = (
     "dist_runtime.rank.checkpoint.checkpointer",
     "dist_runtime.compat.hydra_config",
 )
-_RANK_VARIABLES = {"RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT"}
 _GPU_DRIVERS = {"/dev/nvidia-uvm", "/dev/kfd"}
 
 
@@ -65,7 +65,7 @@ def _import_checked(name: str) -> None:
         except Exception as raised:
             error = raised
     # Lightning, for one, would have every rank believe that it is rank 0.
-    if frozen := sorted(read & _RANK_VARIABLES):
+    if frozen := sorted(read & RANK_VARIABLES):
         raise Unsafe(name, f"reads {frozen[0]}")
     if error is not None:
         raise StartupError(

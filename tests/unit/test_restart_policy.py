@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from dist_runtime.node.leader.attempt_state import AttemptState
-from dist_runtime.node.leader.restart_policy import bad_nodes, what_ended, what_follows
+from dist_runtime.node.leader.restart_policy import bad_nodes, what_ended, what_follows_for_run
 from dist_runtime.protocol.rank_messages import Failed, Finished, Stopped
 from dist_runtime.record.status import Attempt, Failure, Steps
 from dist_runtime.scheduler.interface import JobView
@@ -24,7 +24,7 @@ def crash(kind="kill", step=None, host="a", what="died", can_resume=True, **more
 
 def follows(*attempts, max_num_timeout=None, max_restarts=None):
     policy = SimpleNamespace(max_num_timeout=max_num_timeout, max_restarts=max_restarts)
-    return what_follows(list(attempts), policy)
+    return what_follows_for_run(list(attempts), policy)
 
 
 def goes_on(*attempts, **policy):

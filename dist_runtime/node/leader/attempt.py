@@ -1,14 +1,20 @@
-"""One attempt as the leader conducts it: start the ranks, listen until it is over, and have them cleared."""
+"""The leader's side of one attempt: start the ranks, listen until it is over, and have them killed."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import signal
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from dist_runtime.node import tasks
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader import restart_policy, stacks
 from dist_runtime.node.leader.attempt_state import AttemptState
@@ -16,7 +22,9 @@ from dist_runtime.node.leader.status_writer import StatusWriter
 from dist_runtime.node.leader.watchdog import Watchdog
 from dist_runtime.node.rendezvous import ControlServer, Member, why_lost
 from dist_runtime.protocol.node_messages import (
-    BEAT_S,
+    HEARTBEAT_S,
+    AskToStop,
+    AttemptId,
     Clear,
     Cleared,
     Dump,
@@ -24,19 +32,21 @@ from dist_runtime.protocol.node_messages import (
     FromRank,
     Heartbeat,
     Notice,
+    OfAttempt,
     Stack,
     Start,
     ToLeader,
 )
-from dist_runtime.protocol.rank_messages import Stop
 from dist_runtime.record import folder
 from dist_runtime.record.status import EndedBy, Failure
 from dist_runtime.system import files, network, processes
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _AFTER_FAILURE_S = 5  # for the failed rank to exit
-_AFTER_ECHO_S = 60  # for the cause, whose rank may be in a slow `finally`, or on a node that is gone
+_AFTER_SECONDARY_S = 60  # for the cause, whose rank may be in a slow `finally`, or on a node that is gone
 _AFTER_FINISH_S = 900  # for threads and exit handlers, such as a tracker's upload
 _BEFORE_DEADLINE_S = 4  # to end the ranks, write the record and requeue
 _DUMP_S = 10
@@ -47,10 +57,18 @@ _NOTE_EVERY_S = 5
 
 
 class AttemptMonitor:
+    """Fills an `AttemptState` from what the supervisors say, and keeps the attempt's deadlines.
+
+    It never waits for the file system or SLURM while ranks are alive: those calls run in threads beside it.
+    """
+
     def __init__(
         self, context: JobContext, server: ControlServer, writer: StatusWriter, state: AttemptState
     ) -> None:
         self._context, self._server, self._writer, self._state = context, server, writer, state
+        self._id = AttemptId(writer.run.index, writer.attempt)
+        self._files = ThreadPoolExecutor(1)  # one, so that writes keep their order
+        self._recording: asyncio.Task[None] | None = None
         self._watchdog = Watchdog(context.batch.policy.hang_timeout_s)
         self._beats: dict[Member, Heartbeat] = {}
         self._stacks: list[Stack] = []
@@ -72,17 +90,17 @@ class AttemptMonitor:
         # The address at which the last node reached us works for all; a lone node gets loopback.
         address = server.members[-1].channel.own_address
         writer = self._writer
-        run, first_job_id = writer.run.index, writer.status.first_job_id
         doubts_gpus = restart_policy.doubts_gpus(writer.attempts[:-1])
-        server.broadcast(Start(run, writer.attempt, first_job_id, address, port.number, doubts_gpus))
+        server.broadcast(Start(self._id, writer.status.first_job_id, address, port.number, doubts_gpus))
         await self._watch()
-        late = await self._ask_all(Clear(), _CLEAR_S)
+        late = await self._ask_all(Clear(attempt=self._id), _CLEAR_S)
         if time.monotonic() < self._job_deadline:  # else they have not had their time, and are not to blame
             for member in late:
                 self._state.lose(member.hello.host, "did not end its ranks")
         port.release()
-        if self._inquiry is not None:
-            self._inquiry.cancel()
+        for task in filter(None, [self._inquiry, self._recording]):
+            task.cancel()
+        await asyncio.to_thread(self._files.shutdown)  # the writer's next user is another thread
 
     async def _watch(self) -> None:
         state = self._state
@@ -92,9 +110,9 @@ class AttemptMonitor:
                 state.hang = await self._find_hang(is_doomed=True) or cause
             if state.is_over or time.monotonic() > self._deadline:
                 return
-            await self._hear_one(BEAT_S / 4)
+            await self._hear_one(HEARTBEAT_S / 4)
             self._bound_the_wait()
-            if time.monotonic() - self._ticked >= BEAT_S:
+            if time.monotonic() - self._ticked >= HEARTBEAT_S:
                 await self._tick()
 
     def _bound_the_wait(self) -> None:
@@ -102,19 +120,20 @@ class AttemptMonitor:
         if self._state.is_complete:
             patience_s = self._context.batch.policy.hang_timeout_s or _AFTER_FINISH_S
             # The result must be on record before SLURM ends us, or the run would be done again.
-            self._end_within(BEAT_S if signal.SIGTERM in self._state.signals else patience_s)
+            self._end_within(HEARTBEAT_S if signal.SIGTERM in self._state.signals else patience_s)
         elif cause is not None and cause.kind == "echo" and not self._state.finished:
-            self._end_within(_AFTER_ECHO_S)
+            self._end_within(_AFTER_SECONDARY_S)
         elif cause is not None:
             self._end_within(_AFTER_FAILURE_S)
 
     async def _tick(self) -> None:
         state, now = self._state, time.monotonic()
         # A longer gap means that we were suspended ourselves, and the ranks with us.
-        elapsed_s, self._ticked = min(now - self._ticked, 2 * BEAT_S), now
-        if now - self._noted > _NOTE_EVERY_S or (state.steps and not self._writer.status.attempts[-1].steps):
-            self._noted = now
-            await self._consult_record()
+        elapsed_s, self._ticked = min(now - self._ticked, 2 * HEARTBEAT_S), now
+        is_first_step = state.steps and not self._writer.status.attempts[-1].steps
+        is_recording = self._recording is not None and not self._recording.done()
+        if (now - self._noted > _NOTE_EVERY_S or is_first_step) and not is_recording:
+            self._noted, self._recording = now, tasks.spawn(self._consult_record())
         # After a signal, a rank may return because the app has answered it in its own way.
         desertion = None if state.failures or state.signals else state.desertion
         self._deserted_s = self._deserted_s + elapsed_s if desertion else 0
@@ -128,6 +147,7 @@ class AttemptMonitor:
             state.hang = hang
 
     async def _consult_record(self) -> None:
+        """Put the progress on record, and see whether `dist-sweep cancel` has marked the run."""
         state, writer = self._state, self._writer
         noted = writer.status.attempts[-1]
         if (noted.steps, noted.saved_step, noted.announced_end) != (
@@ -136,19 +156,23 @@ class AttemptMonitor:
             self._announced_end,
         ):
             progress = {"steps": state.steps, "saved_step": state.saved_step, "can_resume": state.can_resume}
-            await asyncio.to_thread(writer.note, announced_end=self._announced_end, **progress)
-        if not state.is_cancelled and await asyncio.to_thread(writer.is_cancelled):
+            await self._on_disk(functools.partial(writer.note, announced_end=self._announced_end, **progress))
+        if not state.is_cancelled and await self._on_disk(writer.is_cancelled):
             state.is_cancelled = True
-            self._server.broadcast(Stop())
+            self._server.broadcast(AskToStop(attempt=self._id))
             self._end_within(self._context.batch.policy.signal_delay_s if state.is_listening else 0)
 
+    async def _on_disk(self, call: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._files.submit(call))
+
     async def _find_hang(self, is_doomed: bool) -> Failure | None:
+        """Collect and write every rank's stack, and name the rank that holds up the rest."""
         if is_doomed and (desertion := self._state.desertion):
             return desertion
         # As they were before the dump, which lets a stopped rank move.
         quiet = dict(self._state.quiet)
         self._stacks = []
-        await self._ask_all(Dump(is_doomed), _DUMP_S)
+        await self._ask_all(Dump(is_doomed, attempt=self._id), _DUMP_S)
         gone = {
             seen.rank: stacks.of_exception(seen) for seen in self._state.failures if seen.rank is not None
         }
@@ -157,24 +181,21 @@ class AttemptMonitor:
             return None
         self._dumps += 1
         path = folder.stacks_log(self._writer.output_dir, self._writer.attempt, self._dumps)
-        with contextlib.suppress(OSError):
-            await asyncio.to_thread(
-                files.write_bytes, path, stacks.full_report(found, quiet).encode(errors="replace")
-            )
+        self._files.submit(_write_stacks, path, stacks.full_report(found, quiet))
         odd = stacks.odd_one_out(found, quiet)
         if not is_doomed:
             warning = (
                 f"No step for {self._watchdog.silence_s:.0f} s: {odd.headline}. All stacks are in {path}"
             )
-            log.warning("%s", warning)
-            await asyncio.to_thread(self._writer.note, warning=warning)
+            self._files.submit(log.warning, "%s", warning)  # once the file that it names is there
+            self._files.submit(self._writer.note, warning=warning)
         steps = self._state.steps
         alarm = "".join(f"{seen.headline}\n" for seen in self._state.failures[:1])
         details = f"{odd.traceback}{alarm}All stacks are in {path}"
         return replace(odd, step=steps and steps.last, traceback=details)
 
     async def _ask_all(self, order: Dump | Clear, timeout_s: float) -> set[Member]:
-        """Returns those that are still there, yet have not answered."""
+        """Send an order and await the answers. Returns the supervisors that are there, yet gave none."""
         self._awaited = set(self._server.members) - self._gone
         self._answer = Dumped if isinstance(order, Dump) else Cleared
         self._server.broadcast(order)
@@ -183,7 +204,7 @@ class AttemptMonitor:
         while self._awaited and time.monotonic() - asked < min(
             timeout_s, max(_LEAST_WAIT_S, self._job_deadline - asked)
         ):
-            await self._hear_one(BEAT_S / 4)
+            await self._hear_one(HEARTBEAT_S / 4)
         return self._awaited
 
     async def _hear_one(self, timeout_s: float) -> None:
@@ -193,6 +214,8 @@ class AttemptMonitor:
 
     def _hear(self, member: Member, message: ToLeader | None) -> None:
         state, host = self._state, member.hello.host
+        if isinstance(message, OfAttempt) and message.attempt != self._id:
+            return
         signals_before = set(state.signals)
         if message is None or isinstance(message, self._answer):
             self._awaited.discard(member)
@@ -212,16 +235,17 @@ class AttemptMonitor:
                     self._end_within(0)
                     self._job_deadline = time.monotonic()
                 state.signalled(number, host)
-            case FromRank(rank, report, step):
+            case FromRank(rank=rank, report=report, step=step):
                 state.hear(rank, host, report, step)
         # The same signal again may have another cause: scancel during a GraceTime, for one.
         is_repeated = isinstance(message, Notice) and member.hello.node_rank == member.hello.local_id == 0
         if state.signals.keys() != signals_before or is_repeated:
             # Have the ranks save at once, and meanwhile ask how long they have.
-            self._server.broadcast(Stop())
-            self._inquiry = asyncio.create_task(self._plan_stop())
+            self._server.broadcast(AskToStop(attempt=self._id))
+            self._inquiry = tasks.spawn(self._plan_stop())
 
     async def _plan_stop(self) -> None:
+        """Ask SLURM why the signal came and when the job ends, and set the deadline by that."""
         view = await asyncio.to_thread(self._context.job.view)
         signals = self._state.signals.keys()
         is_warning = view.phase in ("running", "unknown") and (view.cause or signals == {signal.SIGUSR2})
@@ -245,3 +269,8 @@ class AttemptMonitor:
 
     def _end_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+
+def _write_stacks(path: Path, report: str) -> None:
+    with contextlib.suppress(OSError):
+        files.write_bytes(path, report.encode(errors="replace"))

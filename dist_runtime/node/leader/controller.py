@@ -1,26 +1,64 @@
-"""One life of a job: the runs that it has yet to do, and whether it does them here or is requeued.
+"""The leader's control of one life of a job: which run is next, and whether it is done here or requeued."""
 
-Every method may block on the file system or on SLURM.
-"""
-
+import asyncio
 import logging
 import os
+import socket
 import time
 from collections import deque
 
+from dist_runtime.errors import StartupError
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader import restart_policy
+from dist_runtime.node.leader.attempt import AttemptMonitor
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.status_writer import StatusWriter
+from dist_runtime.node.rendezvous import ControlServer
+from dist_runtime.protocol.node_messages import Leave
+from dist_runtime.record.status import Failure
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.interface import Cancelled, JobView
+from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
 
 _CUT_OFF_FOR_S = 900
 
 
+async def lead(context: JobContext, controller: "JobController") -> int:
+    """Run attempts until the job should end. Returns its exit status, once every supervisor is told it."""
+    processes.allow_open_files(context.batch.layout.tasks)
+    server = ControlServer(context)
+    # In threads, like all that may block: a leader that answers no heartbeat is taken for dead.
+    for writer in controller.writers:
+        await asyncio.to_thread(writer.record.sweep_up)
+    status = None
+    while status is None:
+        state = await _run_attempt(context, server, controller.writers[0])
+        status = await asyncio.to_thread(controller.conclude, state)
+    server.broadcast(Leave(status))
+    return status
+
+
+async def _run_attempt(context: JobContext, server: ControlServer, writer: StatusWriter) -> AttemptState:
+    state = AttemptState(context.batch.layout.world_size)
+    await asyncio.to_thread(writer.open_attempt)
+    try:
+        state.lost = await server.gather(lambda absent: writer.note(lost_hosts=absent))
+        if not state.lost:
+            await AttemptMonitor(context, server, writer, state).run()
+    except StartupError as error:
+        state.fail(Failure(socket.gethostname(), f"cannot start: {error}", "setup"))
+    return state
+
+
 class JobController:
+    """Carries out the restart policy. Every method may block on the file system or on SLURM.
+
+    Attributes:
+        writers: One for each run that the job has yet to do, the current one first.
+    """
+
     def __init__(self, context: JobContext) -> None:
         self._context, self._job = context, context.job
         self._has_claim = False
@@ -41,27 +79,32 @@ class JobController:
         goes_on = writer.end_attempt(state, view).state == "pending"
         if not goes_on:
             self._move_on()
-        is_cancelled = restart_policy.is_job_cancelled(state, view, is_foreground=self._job.is_foreground)
-        is_restart = writer.attempts[-1].ended_by in ("crash", "hang")
-        could_stay = not (state.lost or state.has_notice or is_cancelled) and (is_restart or not goes_on)
-        avoided = self._nodes_to_avoid(writer, could_stay) if self.writers and not is_cancelled else []
-        stays = bool(self.writers) and could_stay and not set(avoided) & set(self._job.task.node_names)
-        if not (stays or self._claim()):
-            return os.EX_TEMPFAIL
-        # On disk before the requeue, which ends this process.
-        writer.write(state="running" if stays and goes_on else writer.status.state)
-        keeping_off = f", keeping off {', '.join(avoided)}" if avoided else ""
-        writer.tell("restarting it in place" if stays else f"it will go on{keeping_off}")
-        if stays:
+        step = restart_policy.what_follows_for_job(
+            state,
+            writer.attempts[-1],
+            is_cancelled=restart_policy.is_job_cancelled(state, view, is_foreground=self._job.is_foreground),
+            run_goes_on=goes_on,
+            has_runs=bool(self.writers),
+        )
+        avoided = (
+            self._nodes_to_avoid(writer, could_stay=step == "stay") if step in ("stay", "requeue") else []
+        )
+        if step == "stay" and set(avoided).isdisjoint(self._job.task.node_names):
+            writer.write(state="running" if goes_on else writer.status.state)
+            writer.tell("restarting it in place")
             return None
-        if is_cancelled:
+        if not self._claim():
+            return os.EX_TEMPFAIL
+        writer.write()  # on disk before the requeue, which ends this process
+        writer.tell(f"it will go on, keeping off {', '.join(avoided)}" if avoided else "it will go on")
+        if step == "cancel":
             self._write_all(state="cancelled", reason="it was cancelled")
-        elif self.writers:
+        elif step != "end":
             return self._carry_on(avoided, has_lost_node=bool(writer.attempts[-1].lost_hosts))
         return self.exit_status
 
     def take_over(self, state: AttemptState, *, is_last: bool) -> int:
-        """Close for a leader that is gone. Of several who try, one gets to; the last process always does."""
+        """Close the attempt of a leader that is gone. One of those who try gets to, and `is_last` always."""
         self._has_claim = is_last
         if not self.writers or not self.writers[0].status.is_live or self._is_taken():
             return self.exit_status
@@ -84,7 +127,7 @@ class JobController:
         return self._job.avoidable(bad, self._context.batch, self._context.script_file) if matters else []
 
     def _view(self, may_be_cut_off: bool) -> JobView:
-        """Each side of a cut link blames the other. The one that SLURM answers is right, and can requeue."""
+        """Ask SLURM about the job, and keep asking if we may be the side of a cut link that is cut off."""
         deadline = time.monotonic() + _CUT_OFF_FOR_S
         while (view := self._job.view()).phase == "unknown" and may_be_cut_off:
             if self._is_taken() or time.monotonic() > deadline:

@@ -1,11 +1,13 @@
-"""What ended an attempt and what follows it, as pure functions.
+"""What ended an attempt, and what follows for its run and its job, as pure functions.
 
-Nothing loops for ever. Going on is earned by progress: a saved step higher than any before.
+So that nothing loops for ever, restarts have a budget. It is renewed by progress: a saved step higher
+than any before.
 """
 
 import signal
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -32,38 +34,68 @@ class Verdict:
 
 
 def is_job_cancelled(state: AttemptState, view: JobView, *, is_foreground: bool) -> bool:
-    """By scancel, by Ctrl-C, or at a desk by a SIGTERM that did not go to just one rank."""
+    """Whether the user cancelled the job: scancel, Ctrl-C or, under dist_local, SIGTERM to the supervisor."""
     terminated = state.signals.get(signal.SIGTERM)
     is_killed = is_foreground and terminated is not None and terminated.rank is None
     return view.cause == "cancelled" or signal.SIGINT in state.signals or is_killed
 
 
 def what_ended(state: AttemptState, view: JobView, *, is_foreground: bool) -> tuple[EndedBy, Failure | None]:
-    failure = state.cause
-    is_own = failure is not None and failure.kind not in ("echo", "lost")
-    terminated = state.signals.get(signal.SIGTERM)
+    """How the attempt ended, and the failure to put on record. SLURM's word comes before the ranks'."""
     if state.is_complete:
         return "completed", None
     if state.is_cancelled or is_job_cancelled(state, view, is_foreground=is_foreground):
         return "cancelled", None
-    if view.cause not in (None, "node_failure"):
-        return view.cause, failure if is_own else None
-    if view.cause == "node_failure" or (failure is not None and failure.kind == "lost"):
-        return "node_failure", failure
-    if view.phase == "requeued" or (terminated and view.phase == "unknown"):
-        return "preemption", failure if is_own else None
-    if failure is not None and is_own:
-        return "hang" if failure.kind == "hang" else "crash", failure
-    if terminated:
+    ended_by = _ended_from_outside(state, view)
+    if ended_by is None:
+        return _ended_from_inside(state)
+    return ended_by, state.cause if ended_by == "node_failure" else _ranks_own_failure(state)
+
+
+def _ended_from_outside(state: AttemptState, view: JobView) -> EndedBy | None:
+    if view.cause is not None:
+        return view.cause
+    if state.cause is not None and state.cause.kind == "lost":
+        return "node_failure"
+    if view.phase == "requeued" or (view.phase == "unknown" and signal.SIGTERM in state.signals):
+        return "preemption"
+    return None
+
+
+def _ended_from_inside(state: AttemptState) -> tuple[EndedBy, Failure | None]:
+    if own := _ranks_own_failure(state):
+        return "hang" if own.kind == "hang" else "crash", own
+    if terminated := state.signals.get(signal.SIGTERM):
         # Whoever sent it wants the node back. Only an app that answered can lose nothing by going on.
         return ("preemption", None) if state.stopped else ("crash", terminated)
-    if signal.SIGUSR2 in state.signals and not (failure and state.finished):
+    if state.cause is not None and state.finished:
+        # A secondary failure with no cause but a rank that returned early is the app's own bug.
+        return "crash", replace(state.cause, kind="exception")
+    if signal.SIGUSR2 in state.signals:
         return "timeout", None
-    # An echo with no cause but a rank that returned early is the app's own bug.
-    return "crash", replace(failure, kind="exception") if failure and state.finished else failure
+    return "crash", state.cause
 
 
-def what_follows(attempts: list[Attempt], policy: Policy) -> Verdict:
+def _ranks_own_failure(state: AttemptState) -> Failure | None:
+    cause = state.cause
+    return cause if cause is not None and cause.kind not in ("echo", "lost") else None
+
+
+def what_follows_for_job(
+    state: AttemptState, ended: Attempt, *, is_cancelled: bool, run_goes_on: bool, has_runs: bool
+) -> Literal["stay", "requeue", "cancel", "end"]:
+    """Whether the job's next attempt, of this run or the next, may start in the same allocation."""
+    if is_cancelled:
+        return "cancel"
+    if not has_runs:
+        return "end"
+    if state.lost or state.has_notice:
+        return "requeue"
+    return "requeue" if run_goes_on and ended.ended_by not in ("crash", "hang") else "stay"
+
+
+def what_follows_for_run(attempts: list[Attempt], policy: Policy) -> Verdict:
+    """Whether the run goes on after the last of these attempts, and why."""
     match attempts[-1].ended_by:
         case "completed":
             return Verdict("completed")
@@ -136,8 +168,9 @@ def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
     # An attempt that made progress earns its own restart, but that is the first of the new budget.
     since = max((number for number, gained in enumerate(_progress(attempts)) if gained), default=0)
     if (count := sum(attempt.ended_by in _MISHAPS for attempt in attempts[since:])) > budget:
-        used_up = f", and hydra.launcher.max_restarts={budget} is used up without a new saved step"
-        return Verdict("failed", what + used_up * (count > 1))
+        if count > 1:
+            what += f", and hydra.launcher.max_restarts={budget} is used up without a new saved step"
+        return Verdict("failed", what)
     return Verdict("pending", what)
 
 

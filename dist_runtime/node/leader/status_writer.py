@@ -107,7 +107,7 @@ class StatusWriter:
             saved_blind=state.saved_blind,
             can_resume=state.can_resume,
         )
-        follows = restart_policy.what_follows(self.attempts, self._context.batch.policy)
+        follows = restart_policy.what_follows_for_run(self.attempts, self._context.batch.policy)
         result = state.result if state.is_complete else None
         self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
         return follows

@@ -1,4 +1,4 @@
-"""The one way in which ranks coordinate a save or a restore: all report, and rank 0 answers."""
+"""How ranks coordinate a save or a restore: through the store, all report, and rank 0 answers."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,13 +14,17 @@ from dist_runtime.system import files
 T = TypeVar("T")
 
 
-class _Word(Struct, frozen=True):
+class _Outcome(Struct, frozen=True):
+    """What a function returned on a rank, or the error that it raised."""
+
     rank: int
     value: Any = None
     error: str | None = None
 
 
 class StoreCollective:
+    """A gather and a broadcast that need no process group, and that pass errors on."""
+
     def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
         self._store, self.rank, self.world_size = store, rank, world_size
         self._turn = 0
@@ -33,43 +37,40 @@ class StoreCollective:
         If any of that raises, every rank raises a CheckpointError with the same message.
         """
         self._turn += 1
-        word, cause = self._attempt(each)
-        stores.append(self._store, f"{self._turn}/words", word)
-        if self._store.add(f"{self._turn}/count", 1) == self.world_size:
-            self._store.set(f"{self._turn}/all", "")
+        outcome, cause = self._attempt(each)
         try:
             with collectives.joining("a save or restore", self.world_size):
+                stores.barrier(self._store, str(self._turn), outcome, self.world_size, waits=self.rank == 0)
                 if self.rank == 0:
                     cause = self._answer(then) or cause
-                verdict = files.decode(self._store.get(f"{self._turn}/answer"), _Word)
+                final = files.decode(self._store.get(f"{self._turn}/answer"), _Outcome)
         except dist.DistStoreError as error:
             raise CheckpointError(
                 f"{doing} timed out waiting for other ranks. "
                 "Every rank must make the same Checkpointer calls."
             ) from error
-        if verdict.error is not None:
-            kind = CheckpointError if verdict.rank == self.rank else PeerCheckpointError
-            raise kind(f"{doing} failed on rank {verdict.rank}: {verdict.error}") from cause
-        return convert(verdict.value, answer)
+        if final.error is not None:
+            kind = CheckpointError if final.rank == self.rank else PeerCheckpointError
+            raise kind(f"{doing} failed on rank {final.rank}: {final.error}") from cause
+        return convert(final.value, answer)
 
     def _answer(self, then: Callable[[list[Any]], object]) -> Exception | None:
-        self._store.wait([f"{self._turn}/all"])
-        words = sorted(stores.read_all(self._store, f"{self._turn}/words", _Word), key=lambda word: word.rank)
-        verdict, cause = next((word for word in words if word.error is not None), None), None
-        if verdict is None:
-            verdict, cause = self._attempt(lambda: then([word.value for word in words]))
-        self._store.set(f"{self._turn}/answer", files.encode(verdict).decode())
-        for name in ("words", "count", "all", "answer"):  # all have read the last turn's, or were not here
-            self._store.delete_key(f"{self._turn - 1}/{name}")
+        outcomes = sorted(stores.read_all(self._store, str(self._turn), _Outcome), key=lambda each: each.rank)
+        final, cause = next((each for each in outcomes if each.error is not None), None), None
+        if final is None:
+            final, cause = self._attempt(lambda: then([each.value for each in outcomes]))
+        self._store.set(f"{self._turn}/answer", files.encode(final).decode())
+        for suffix in ("", "/count", "/all", "/answer"):  # all have read the last turn's, or were not here
+            self._store.delete_key(f"{self._turn - 1}{suffix}")
         return cause
 
-    def _attempt(self, action: Callable[[], object]) -> tuple[_Word, Exception | None]:
+    def _attempt(self, action: Callable[[], object]) -> tuple[_Outcome, Exception | None]:
         try:
             with progress.own.busy():
-                return _Word(self.rank, action()), None
+                return _Outcome(self.rank, action()), None
         except CheckpointError as error:
-            return _Word(self.rank, error=str(error)), None
+            return _Outcome(self.rank, error=str(error)), None
         except Exception as error:
             # torch.save buries a full disk under an error about its own file position.
             root = error.__context__ if isinstance(error.__context__, OSError) else error
-            return _Word(self.rank, error=f"{type(root).__name__}: {root}"), error
+            return _Outcome(self.rank, error=f"{type(root).__name__}: {root}"), error

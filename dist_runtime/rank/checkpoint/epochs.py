@@ -4,7 +4,6 @@ A loader that has state jumps there. Any other is started as it was at the begin
 read up to that batch; this also repeats the draws of its sampler and its workers.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -143,12 +142,7 @@ class Batches(Generic[T]):
         randomness.apply(saved["at_start"], self._devices, generators)
         batches = _no_restart(iter(self._loader))
         if saved["loader"]["state"] is None or not loaders.is_stateful(self._loader):
-            found = sum(1 for _ in itertools.islice(batches, self._skipped))
-            if found < self._skipped:
-                raise CheckpointError(
-                    f"The checkpoint is at batch {self._skipped} of its epoch, but the loader has only "
-                    f"{found}. Resume with the same data and batch size."
-                )
+            loaders.fast_forward(batches, self._skipped)
         randomness.apply(
             {**saved["random"], "generators": saved["loader"]["generators"]}, self._devices, generators
         )

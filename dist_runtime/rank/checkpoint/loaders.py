@@ -1,9 +1,12 @@
 """Data loaders: their state, and the random numbers that `iter(loader)` draws."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import randomness
 
 
@@ -38,6 +41,20 @@ def apply(loader: Any, saved: dict[str, Any], *, from_next_epoch: bool = False) 
         _resume_without_drawing(loader)
     for generator, generator_state in zip(generators(loader), saved["generators"], strict=False):
         generator.set_state(generator_state)
+
+
+def fast_forward(batches: Iterator[object], wanted: int, count: Callable[[], int] | None = None) -> None:
+    """Drop batches until `wanted` are taken. A source that reads ahead tells its own `count`."""
+    taken = count() if count else 0
+    with contextlib.suppress(StopIteration):
+        while taken < wanted:
+            next(batches)
+            taken = count() if count else taken + 1
+    if taken < wanted:
+        raise CheckpointError(
+            f"The checkpoint is at batch {wanted} of its epoch, but the loader has only {taken}. "
+            "Resume with the same data and batch size."
+        )
 
 
 def _resume_without_drawing(loader: Any) -> None:

@@ -1,7 +1,7 @@
 """The one way in which a training loop saves and stops.
 
 `Checkpointer` and the frameworks' callbacks each have a `CheckpointManager`, and differ only in the `Save`
-that they hand it. Every rank writes its files into a draft folder, and rank 0 then commits that by one rename.
+that they hand it. Every rank writes its files into a draft folder, which rank 0 then commits by one rename.
 """
 
 import functools

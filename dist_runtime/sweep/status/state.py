@@ -11,10 +11,9 @@ from typing import TypeVar
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Author, Batch, Group, Plan, Run, Submission
 from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
-from dist_runtime.scheduler.interface import Queued, Scheduler, Unreachable
-from dist_runtime.scheduler.local import LocalScheduler
+from dist_runtime.scheduler import backends
+from dist_runtime.scheduler.interface import Queued, Unreachable
 from dist_runtime.scheduler.logs import LogFolder
-from dist_runtime.scheduler.slurm import SlurmScheduler
 from dist_runtime.system import files, processes
 
 T = TypeVar("T")
@@ -75,7 +74,7 @@ class SweepState:
 
     def __init__(self, record: SweepRecord, *, is_local: bool) -> None:
         self.record, self.is_local = record, is_local
-        self.scheduler: Scheduler = LocalScheduler() if is_local else SlurmScheduler()
+        self.scheduler = backends.make_scheduler(is_local=is_local)
         self.plans: dict[int, Plan] = {}
         self.batches: dict[int, tuple[Batch, Submission | None]] = {}
         self.problems: dict[Path, str] = {}

@@ -18,6 +18,8 @@ from dist_runtime.record.plan import Author, Batch, Code, Group, Run, Submission
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.plan.validation import parse_settings
+from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.events import MANY_RUNS
 from dist_runtime.sweep.status.state import RunState, SweepState
 from dist_runtime.sweep.submit.targets import Prepared, Target, target_of
 from dist_runtime.system import files
@@ -34,15 +36,46 @@ def prepare(target: Target, group: Group, code: Code, jobs: int = 1) -> Prepared
     return target.prepare(settings, _draft(target, settings, runs, 0, 0, code), settings.array_parallelism)
 
 
+def check(target: Target, groups: list[Group], code: Code, *, ask_scheduler: bool) -> None:
+    """Raises UsageError for any group that could not be submitted, before anything is queued."""
+    for prepared in [prepare(target, group, code) for group in groups]:
+        if ask_scheduler:
+            with contextlib.suppress(AtLimit, Unreachable):
+                prepared.rehearse()
+
+
 class Submitter:
+    """Submits the runs that are on record and have no job, and remembers the limits that it has met."""
+
     def __init__(self, sweep_state: SweepState, sweep: Sweep) -> None:
         self.sweep_state, self.sweep, self._record = sweep_state, sweep, sweep_state.record
         self.target = target_of(sweep_state.record, sweep, sweep_state.scheduler)
         self._longest_array = self._room = sys.maxsize
         self._number = 0
-        self.submitted: list[Submission] = []
+        self._submitted: list[Submission] = []
         self.in_doubt: Prepared | None = None  # its sbatch may or may not have made a job
         self.held_by = ""  # why some runs are left
+
+    def submit(self, groups: list[Group]) -> list[RunState]:
+        """Submit the runs of a new plan as far as the site has room, and log what was done."""
+        for group in groups:
+            summary = self.target.shape(parse_settings(group.keys)).summary
+            log.info("Layout of %s: %s", display.runs(len(group.runs)), summary)
+        before, indices = len(self._submitted), {run.index for group in groups for run in group.runs}
+        self.feed(only=indices)
+        if jobs := [submission.id for submission in self._submitted[before:]]:  # so the controller answers
+            for warning in {prepare(self.target, group, Code([])).warning() for group in groups} - {""}:
+                log.warning("%s", warning)
+        views = [view for view in self.sweep_state.look(asking=False) if view.index in indices]
+        if len(views) > MANY_RUNS:
+            log.info("Submitted as jobs %s", ", ".join(jobs) or "none")
+        else:
+            for view in views:
+                job = f"job {view.job_id}" if view.job_id else "no job yet"
+                log.info("\t#%d (%s) : %s", view.index, job, display.printable(" ".join(view.run.overrides)))
+        if left := sum(view.is_live and view.job_id is None for view in views):
+            log.warning("%d of the runs are held back by %s.", left, self.held_by)
+        return views
 
     def feed(self, room: int = sys.maxsize, only: Collection[int] | None = None) -> None:
         """Submit the runs that are not. `room` is a guess at how many more jobs the site takes."""
@@ -111,7 +144,7 @@ class Submitter:
             raise
         self.in_doubt = None
         files.write(self._record.submission_file(number), submission)
-        self.submitted.append(submission)
+        self._submitted.append(submission)
 
     def _insist(self, prepared: Prepared) -> Submission:
         """After a timeout the job may exist, so only an answer from the queue allows another try."""

@@ -13,10 +13,11 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from dist_runtime.errors import UsageError
+from dist_runtime.protocol.node_messages import SUPERVISOR_MODULE
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
 from dist_runtime.scheduler import script
-from dist_runtime.scheduler.interface import Scheduler
+from dist_runtime.scheduler.backends import AnyScheduler
 from dist_runtime.scheduler.local import LocalScheduler
 from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm, time_limit_warning
 from dist_runtime.sweep.plan import layout, validation
@@ -51,10 +52,9 @@ class Target(Protocol):
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared: ...
 
 
-def target_of(record: SweepRecord, sweep: Sweep, scheduler: Scheduler) -> Target:
+def target_of(record: SweepRecord, sweep: Sweep, scheduler: AnyScheduler) -> Target:
     if isinstance(scheduler, LocalScheduler):
         return LocalTarget(record, sweep, scheduler)
-    assert isinstance(scheduler, SlurmScheduler)
     return SlurmTarget(record, sweep, scheduler)
 
 
@@ -133,7 +133,7 @@ def _policy(settings: Settings) -> Policy:
 
 
 def _arguments(record: SweepRecord, batch: Batch) -> list[str]:
-    entry = processes.entry_arguments("dist_runtime.node.supervisor")
+    entry = processes.entry_arguments(SUPERVISOR_MODULE)
     return ["-u", *entry, str(record.sweep_dir), str(batch.number)]
 
 

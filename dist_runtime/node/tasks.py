@@ -1,0 +1,43 @@
+"""Background tasks whose exceptions end the supervisor. asyncio would only log one, as it is collected."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_FROM_A_TASK = "dist_runtime_task"
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task. If it raises, so does `run_guarded`."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(_pass_on_exception)
+    return task
+
+
+async def run_guarded(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`, unless a spawned task raises first."""
+    loop, main = asyncio.get_running_loop(), asyncio.create_task(work)
+    crashed: asyncio.Future[T] = loop.create_future()
+
+    def handle(_: object, details: dict[str, Any]) -> None:
+        if _FROM_A_TASK in details and not crashed.done():
+            crashed.set_exception(details["exception"])
+        # asyncio logs a reset connection again when it is collected, long after we have dealt with it.
+        elif not isinstance(details.get("exception"), ConnectionError):
+            loop.default_exception_handler(details)
+
+    loop.set_exception_handler(handle)
+    await asyncio.wait([main, crashed], return_when=asyncio.FIRST_COMPLETED)
+    if main.done():
+        crashed.cancel()
+        return main.result()
+    main.cancel()
+    return crashed.result()
+
+
+def _pass_on_exception(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()) is not None:
+        details = {"message": "A background task failed", "exception": error, _FROM_A_TASK: task}
+        task.get_loop().call_exception_handler(details)
