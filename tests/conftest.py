@@ -17,10 +17,7 @@ os.environ["WANDB_MODE"] = "offline"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    slow = [line for line in (ROOT / "tests/slow.txt").read_text().splitlines() if not line.startswith("#")]
     for item in items:
-        if any(part in item.nodeid for part in slow):
-            item.add_marker(pytest.mark.slow)
         if item.path.is_relative_to(ROOT / "tests/gpu"):
             item.add_marker(pytest.mark.gpu)
         if "lab_is_available" in item.fixturenames:

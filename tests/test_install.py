@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from support import ROOT, slow
 
 pytestmark = pytest.mark.install
 
@@ -21,7 +21,7 @@ OPTIONAL = ("lightning", "pytorch_lightning", "transformers", "accelerate", "wan
 OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
 
 
-@pytest.mark.parametrize("how", ["wheel", "git", "editable"])
+@pytest.mark.parametrize("how", ["wheel", slow("git"), slow("editable")])
 def test_the_plugin_is_found_and_the_example_runs(project, how):
     source, env = project.path / "source", project.path / "env"
     for name in ("dist_runtime", "hydra_plugins"):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dist_runtime.cli.selection import open_sweep
+from dist_runtime.compat import internals
 from dist_runtime.errors import UsageError
 from dist_runtime.scheduler import site
 from dist_runtime.scheduler.commands import SlurmError
@@ -37,6 +38,11 @@ def describe_site() -> Iterator[tuple[str, str]]:
         return findings(site.read_config(), site.read_partitions())
     except SlurmError as error:
         raise UsageError(f"SLURM does not answer ({error}). Try again later, or on a login node.") from None
+
+
+def describe_packages() -> Iterator[tuple[str, str]]:
+    for problem in list(internals.problems()) or ["all that we patch is as we know it"]:
+        yield "Packages", problem
 
 
 def findings(config: Mapping[str, str], partitions: list[dict[str, str]]) -> Iterator[tuple[str, str]]:

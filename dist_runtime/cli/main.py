@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import itertools
 import json
 import logging
 import sys
@@ -152,13 +153,13 @@ def report(folder: str | None, output: Path | None) -> None:
     "--timeout", type=click.FloatRange(min=1), default=600, help="Seconds to wait for the job (600)."
 )
 def doctor(keys: tuple[str, ...], timeout: float) -> None:
-    """Say what this site does, and run an all-reduce on two nodes.
+    """Say what this site does, check the installed packages, and run an all-reduce on two nodes.
 
     KEY=VALUE sets a launcher key for that job, such as partition=gpu gpus_per_node=1.
     """
-    from dist_runtime.cli.doctor import describe_site, try_all_reduce
+    from dist_runtime.cli.doctor import describe_packages, describe_site, try_all_reduce
 
-    for topic, finding in describe_site():
+    for topic, finding in itertools.chain(describe_site(), describe_packages()):
         click.echo(f"{topic:<18} {finding}")
     click.echo(f"{'All-reduce':<18} ", nl=False)
     works, account = try_all_reduce(keys, timeout)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dist_runtime.compat import patching
+from dist_runtime.compat import guards, internals
 from dist_runtime.protocol import devices
 from dist_runtime.record.plan import Layout
 
@@ -26,7 +26,7 @@ def adapt_on_import(layout: Layout, local_rank: int) -> None:
         original(*args, **kwargs)
 
     if layout.device == "cuda":
-        patching.wrap_on_import("accelerate.state", "PartialState.__init__", construct)
+        guards.wrap_on_import(internals.STATE_INIT, construct)
 
 
 def use_devices(own: Sequence[int], local_rank: int, ranks_per_node: int) -> None:
@@ -47,4 +47,4 @@ def _wait_on_own_device() -> None:
         else:
             original()
 
-    patching.wrap_on_import("accelerate.state", "PartialState.wait_for_everyone", wait)
+    guards.wrap_on_import(internals.WAIT_FOR_EVERYONE, wait)

@@ -12,12 +12,20 @@ import multiprocessing.spawn
 import os
 import sys
 from dataclasses import dataclass
+from importlib import machinery
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any
 
+from dist_runtime.compat import guards, internals
 from dist_runtime.errors import StartupError
 from dist_runtime.record.plan import Code
+
+_LOADERS = [
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+]
 
 
 @functools.cache
@@ -59,6 +67,7 @@ def import_from(code: Code) -> None:
         raise StartupError(
             f"The sweep's copy of the code, {code.copy}, is gone. Use `dist-sweep resume --new-code`."
         )
+    guards.check(internals.GET_CODE, internals.OPEN_CODE, internals.SPAWN_DATA)
     frozen = _active = Frozen(code.copy, tuple(code.roots))
     get_code, open_code = SourceFileLoader.get_code, io.open_code
     get_preparation_data = multiprocessing.spawn.get_preparation_data
@@ -72,7 +81,7 @@ def import_from(code: Code) -> None:
     SourceFileLoader.get_code = get_frozen_code  # type: ignore[method-assign, assignment]
     io.open_code = lambda path: open_code(_source_of(frozen, path) or path)  # by which runpy reads a script
     multiprocessing.spawn.get_preparation_data = lambda name: {**get_preparation_data(name), "frozen": frozen}
-    sys.path_hooks.insert(0, functools.partial(_Finder, frozen, sys.path_hooks[-1]))
+    sys.path_hooks.insert(0, functools.partial(_Finder, frozen))
     sys.path_importer_cache.clear()
 
 
@@ -98,12 +107,12 @@ def compose_from_copy() -> None:
 class _Finder:
     """Finds the modules that a folder had when it was copied, and then those that were left out."""
 
-    def __init__(self, frozen: Frozen, make_finder: Any, entry: str) -> None:
+    def __init__(self, frozen: Frozen, entry: str) -> None:
         if (frozen_copy := frozen.folder(entry)) is None:
             raise ImportError
         self._frozen_copy, self._entry = frozen_copy, os.path.abspath(entry)
-        self._in_copy = make_finder(frozen_copy)
-        self._in_place = make_finder(entry) if os.path.isdir(entry) else self._in_copy
+        self._in_copy = machinery.FileFinder(frozen_copy, *_LOADERS)
+        self._in_place = machinery.FileFinder(entry, *_LOADERS) if os.path.isdir(entry) else self._in_copy
 
     def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
         spec: ModuleSpec | None = self._in_copy.find_spec(name)
@@ -132,7 +141,7 @@ class _Finder:
 
 
 def _source_of(frozen: Frozen, path: str) -> str | None:
-    """The twin of a source file. From now on tracebacks and `inspect` show its lines too."""
+    """The frozen copy of a source file. From now on tracebacks and `inspect` show its lines too."""
     if (frozen_copy := frozen.file(path)) is not None:
         linecache.cache[path] = (0, None, linecache.getlines(frozen_copy), path)
     return frozen_copy

@@ -14,8 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import wrapt
-
+from dist_runtime.compat import guards, internals
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol.rank_messages import Assignment
 from dist_runtime.record.plan import Pickled, Replay
@@ -48,7 +47,7 @@ def _replay(app: Replay, run: Callable[[Task], NoReturn]) -> NoReturn:
                 run(task_function)
             calls_to_skip -= 1
 
-    wrapt.register_post_import_hook(lambda module: setattr(module, "_run_hydra", step_in), "hydra.main")
+    guards.wrap_on_import(internals.RUN_HYDRA, lambda _run, _instance, _args, given: step_in(**given))
     os.chdir(app.start_dir)
     sys.argv = [app.target, *app.arguments]
     _let_siblings_win(app.import_root if app.kind == "script" else app.start_dir)

@@ -4,13 +4,17 @@ Lightning takes its world from `devices` and `num_nodes`. With their defaults it
 and with `SLURMEnvironment` it takes a task for a rank.
 """
 
+import functools
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from dist_runtime.compat import sigterm
-from dist_runtime.compat.patching import wrap_on_import
+import wrapt
+
+from dist_runtime.compat import internals, sigterm
+from dist_runtime.compat.guards import Internal, wrap_on_import
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol import devices as gpus
 from dist_runtime.protocol import placement
@@ -50,19 +54,20 @@ def adapt_on_import(layout: Layout) -> None:
     def register_signal_handlers(original: Callable[[], None], *_: object) -> None:
         sigterm.keeping_sigterm(original)
 
+    def keep_sigterm(connector: Internal, module: object) -> None:
+        if hasattr(module, "SignalConnector"):  # its name in 1.x
+            connector = replace(connector, name=connector.name.removeprefix("_"))
+        wrap_on_import(connector, register_signal_handlers)
+
     for package in _TRAINERS:
-        wrap_on_import(f"{package}.trainer.trainer", "Trainer.__init__", construct)
-        wrap_on_import(f"{package}.trainer.trainer", "Trainer.fit", fit)
-        for connector in ("_SignalConnector", "SignalConnector"):  # the second is its name in 1.x
-            wrap_on_import(
-                f"{package}.trainer.connectors.signal_connector",
-                f"{connector}.register_signal_handlers",
-                register_signal_handlers,
-            )
+        wrap_on_import(internals.TRAINER_INIT.in_package(_TRAINERS[0], package), construct)
+        wrap_on_import(internals.TRAINER_FIT.in_package(_TRAINERS[0], package), fit)
+        connector = internals.SIGNAL_HANDLERS.in_package(_TRAINERS[0], package)
+        wrapt.register_post_import_hook(functools.partial(keep_sigterm, connector), connector.module)
     for package in _FABRICS:
-        wrap_on_import(f"{package}.fabric", "Fabric.__init__", construct)
+        wrap_on_import(internals.FABRIC_INIT.in_package(_FABRICS[0], package), construct)
     for package in (*_TRAINERS, *_FABRICS):
-        wrap_on_import(f"{package}.accelerators.cuda", "CUDAAccelerator.parse_devices", parse_devices)
+        wrap_on_import(internals.PARSE_DEVICES.in_package(_TRAINERS[0], package), parse_devices)
 
 
 def fit_arguments(given: dict[str, Any], layout: Layout) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from dist_runtime.compat import guards, internals
 from dist_runtime.system.processes import signal_mask
 
 _TERM = {signal.SIGTERM}
@@ -50,6 +51,7 @@ def keeping_sigterm(register_handlers: Callable[[], None]) -> None:
 
 @functools.cache
 def shield_workers() -> None:
+    guards.check(internals.PROCESS_START)
     start = BaseProcess.start
     # 0 is a sender outside our PID namespace.
     outsiders = frozenset({0, *(parent.pid for parent in psutil.Process().parents())})

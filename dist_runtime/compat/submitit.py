@@ -7,11 +7,14 @@ import functools
 import os
 from typing import Any
 
+from dist_runtime.compat import guards, internals
 from dist_runtime.protocol.devices import narrowed
 from dist_runtime.record.plan import Layout
 
 
 def adapt_export(layout: Layout, helpers: Any) -> None:
+    if not guards.check(internals.SUBMITIT_EXPORT):
+        return
     helpers.TorchDistributedEnvironment.__init__ = _read_environment
     helpers.TorchDistributedEnvironment.export = functools.partialmethod(_export, layout)
 

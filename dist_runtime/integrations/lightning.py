@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dist_runtime.compat import lightning, sigterm
+from dist_runtime.compat import guards, internals, lightning, sigterm
 from dist_runtime.integrations import _callback, _versions
 from dist_runtime.integrations._lightning_data import Feed
 from dist_runtime.protocol import progress
@@ -64,7 +64,12 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
         self._end_fit()  # Lightning calls no teardown after an exception
         if stage == "fit":
             # The two packages may be of different ages.
-            _versions.require_one_of(next(each for each in _PACKAGES if isinstance(trainer, each.Trainer)))
+            package = next(each for each in _PACKAGES if isinstance(trainer, each.Trainer))
+            _versions.require_one_of(package)
+            prefix = "lightning.pytorch" if package.__name__ == "lightning" else package.__name__
+            guards.check(
+                *(each.in_package("lightning.pytorch", prefix) for each in internals.LIGHTNING_CALLBACK)
+            )
             lightning.check_world(trainer.strategy)
             self._fit = _Fit(trainer, self)
 

@@ -6,12 +6,14 @@ They come as a step begins, when the last one's evaluation is over and the Train
 """
 
 import contextlib
+import functools
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from dist_runtime.compat import guards, internals
 from dist_runtime.errors import StartupError
 from dist_runtime.integrations import _callback
 from dist_runtime.protocol import placement, progress
@@ -42,6 +44,8 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
         return str(checkpoint / f"checkpoint-{directory.step_of(checkpoint)}") if checkpoint else None
 
     def on_init_end(self, args: Any, *_: object, **__: object) -> None:
+        guards.check(internals.SAVE_CHECKPOINT)
+        _keep_the_epoch_when_skipping()
         args.restore_callback_states_from_checkpoint = True  # or early stopping would count from 0 again
 
     def on_train_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
@@ -78,6 +82,19 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
         for_us = {"save_strategy": "no", "save_only_model": False, "push_to_hub": False}
         with _changed(trainer.args, output_dir=str(draft), **for_us):
             trainer._save_checkpoint(trainer.model_wrapped, trial=None)
+
+
+@functools.cache
+def _keep_the_epoch_when_skipping() -> None:
+    """Transformers 4 resumes in a new loader that counts as epoch 0, and so shuffles as for that."""
+
+    def skip(original: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
+        skipping, whole = original(*args, **kwargs), args[0] if args else kwargs["dataloader"]
+        if hasattr(whole, "iteration") and hasattr(skipping, "set_epoch"):
+            skipping.set_epoch(whole.iteration)
+        return skipping
+
+    guards.wrap_on_import(internals.SKIP_BATCHES, skip)
 
 
 def _calling_trainer(args: object) -> Any:

@@ -8,7 +8,6 @@ import atexit
 import contextlib
 import os
 import socket
-import sys
 import uuid
 from collections import Counter
 from datetime import timedelta
@@ -16,7 +15,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from dist_runtime.compat import torch_versions
+from dist_runtime.compat import torch_patches, torch_versions
 from dist_runtime.errors import RendezvousError, StartupError
 from dist_runtime.protocol import placement
 from dist_runtime.rank import collectives, link
@@ -35,16 +34,12 @@ _times_used: Counter[str] = Counter()
 _life: dict[int, int] = {}  # by process
 
 
-def take_over_rendezvous() -> None:
-    """Make the app's own `init_process_group()` calls use `fresh_store`."""
-
-    def create_store(
-        hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, use_libuv: bool = True
-    ) -> dist.Store:
-        with collectives.joining(JOINING, world_size):
-            return fresh_store(hostname, port, rank, world_size, timeout, use_libuv)
-
-    vars(sys.modules["torch.distributed.rendezvous"])["_create_c10d_store"] = create_store
+def store_for_a_group(
+    hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, use_libuv: bool = True
+) -> dist.Store:
+    """What the app's own `init_process_group()` calls get in place of a new server."""
+    with collectives.joining(JOINING, world_size):
+        return fresh_store(hostname, port, rank, world_size, timeout, use_libuv)
 
 
 def fresh_store(
@@ -100,7 +95,7 @@ def barrier(store: dist.Store, key: str, value: object, world_size: int, *, wait
 def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
     """Fresh keys for one purpose, with our rank and the world's size. All ranks ask in the same order."""
     if dist.is_initialized():
-        store, rank, size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+        store, rank, size = torch_patches.default_store(), dist.get_rank(), dist.get_world_size()
     elif (place := placement.detect(os.environ)).world_size == 1:
         store, rank, size = dist.HashStore(), 0, 1
     elif "MASTER_PORT" in os.environ:

@@ -33,9 +33,20 @@ def _reduce_on_cpu(value: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor) or type(value) is torch.nn.Parameter:
         return None  # a Parameter's data comes here next
-    if type(value) is not torch.Tensor and not value.is_cuda:
+    if hasattr(value, "device_mesh"):
+        value = _whole_of(value)
+    elif type(value) is not torch.Tensor and not value.is_cuda:
         return None
     return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _whole_of(dtensor: Any) -> Any:
+    """Only rank 0 is here, so there can be no collective to gather it."""
+    if dtensor.device_mesh.size() > 1 and not all(how.is_replicate() for how in dtensor.placements):
+        raise ValueError(
+            "it holds a DTensor of which rank 0 has only a part; call its full_tensor() on all ranks"
+        )
+    return dtensor.to_local()
 
 
 def write_result(path: Path, value: object) -> None:
@@ -64,6 +75,8 @@ def summarise(value: object) -> object:
 
 
 def _simplify(value: Any) -> object:
+    if hasattr(value, "device_mesh") and hasattr(value, "to_local"):
+        value = _whole_of(value)
     if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) < MAX_SUMMARY:
         return value.tolist()
     if dataclasses.is_dataclass(value):

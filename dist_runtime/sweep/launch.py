@@ -13,6 +13,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import JobReturn, JobRuntime
 from omegaconf import DictConfig, OmegaConf
 
+from dist_runtime.compat import cpython, guards, internals
 from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 class SweepLauncher:
     def __init__(self, loader: ConfigLoader, task: Task, config: DictConfig, *, is_local: bool) -> None:
+        guards.check(*internals.HYDRA)  # here, so that no job waits in the queue only to find that out
         self._task, self._hydra = task, config.hydra
         self._record = SweepRecord(Path(os.path.abspath(str(config.hydra.sweep.dir))))
         self._sweep = _describe(self._record, loader, task, config, is_local)
@@ -151,7 +153,7 @@ def _describe(
         executable=sys.executable,
         fingerprint=app_capture.fingerprint(task, config),
         app=app_capture.capture_app(task),
-        python_flags=app_capture.python_flags(),
+        python_flags=cpython.interpreter_flags(),
         cwd=os.getcwd(),
         task_name=JobRuntime.instance().get("name"),
         config_name=config.hydra.job.config_name,

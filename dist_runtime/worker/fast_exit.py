@@ -12,17 +12,9 @@ import gc
 import io
 import os
 import sys
-import weakref
 
 _LEFT_STANDING = {"torch", "torchgen", "sympy", "mpmath", "numpy", "networkx"}
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
-
-
-def drop_torchs_finalizers() -> None:
-    """They take its operators out of the dispatcher, one by one."""
-    for finalizer, details in vars(weakref.finalize)["_registry"].items():
-        if getattr(details.func, "__module__", None) == "torch.library":
-            finalizer.atexit = False
 
 
 def leave_libraries_standing() -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import multiprocessing
 import os
 import signal
 import sys
@@ -10,7 +9,7 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.compat import accelerate, frozen_imports, hydra_main, lightning, sigterm
+from dist_runtime.compat import accelerate, cpython, frozen_imports, hydra_main, lightning, sigterm
 from dist_runtime.compat.submitit import adapt_export
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Assignment, Terminated
@@ -50,8 +49,7 @@ def _prepare_process(link: Link) -> None:
     progress.own.note_stderr_size()
     _reseed()
     frozen_imports.import_from(link.assignment.code)
-    # multiprocessing removes its folder of sockets only at a clean exit, and each loader worker makes one.
-    vars(multiprocessing.current_process())["_config"]["tempdir"] = link.assignment.scratch_dir
+    cpython.set_multiprocessings_folder(link.assignment.scratch_dir)
     wrapt.register_post_import_hook(_adapt_torch, "torch")
     wrapt.register_post_import_hook(
         functools.partial(adapt_export, link.assignment.layout), "submitit.helpers"
@@ -92,8 +90,9 @@ def _reseed() -> None:
 
 
 def _adapt_torch(_torch: object) -> None:
-    from dist_runtime.compat import torch_versions
+    from dist_runtime.compat import torch_patches, torch_versions
     from dist_runtime.rank import stores
 
     torch_versions.switch_flight_recorder_on()
-    stores.take_over_rendezvous()
+    torch_patches.check_torch()
+    torch_patches.replace_store_creation(stores.store_for_a_group)

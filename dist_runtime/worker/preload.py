@@ -8,11 +8,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from dist_runtime.compat import frozen_imports
+from dist_runtime.compat import cpython, frozen_imports
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol.placement import RANK_VARIABLES
 from dist_runtime.record.plan import Code
-from dist_runtime.worker import fast_exit
 
 # Optimizers import torch._dynamo on first use, which takes half as long again as torch.
 _ALWAYS = (
@@ -37,7 +36,7 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     for name in _ALWAYS:
         importlib.import_module(name)
     _warm_up_parsers()
-    fast_exit.drop_torchs_finalizers()
+    cpython.skip_finalizers_at_exit("torch.library")  # they take its operators apart, one by one
     frozen_imports.import_from(code)
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])

@@ -7,6 +7,7 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
+from dist_runtime.compat import guards, internals
 from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import Interrupted
 from dist_runtime.protocol.rank_messages import Assignment, Quit, Terminated
@@ -31,6 +32,7 @@ def run_task(task: Task, assignment: Assignment, outcome: Outcome) -> NoReturn:
 
 
 def _run_job(task: Task, assignment: Assignment) -> object:
+    guards.check(*internals.HYDRA)
     # Imported only now: with preload=false, the app's own top-level code comes first.
     from hydra._internal.callbacks import Callbacks
     from hydra.core.utils import JobStatus, run_job

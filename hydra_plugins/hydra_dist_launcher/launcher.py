@@ -10,7 +10,7 @@ from hydra.types import HydraContext, TaskFunction
 from hydra_plugins.hydra_submitit_launcher import submitit_launcher as stock
 from omegaconf import DictConfig
 
-from dist_runtime.errors import UsageError
+from dist_runtime.errors import StartupError, UsageError
 
 
 class _DistLauncher(stock.BaseSubmititLauncher):
@@ -45,5 +45,5 @@ class DistLocalLauncher(_DistLauncher):
 def _usage_errors_without_traceback() -> Iterator[None]:
     try:
         yield
-    except UsageError as refusal:
-        raise CompactHydraException(str(refusal)) from None
+    except (UsageError, StartupError) as error:
+        raise CompactHydraException(str(error)) from None

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from support import slow
 from support.interruptions import TRAINS, endings, unbroken
 from support.project import NO_TORCH
 
@@ -61,7 +62,13 @@ def freeze_supervisor(lab, node, pid):
 
 @pytest.mark.parametrize(
     ("harm", "node"),
-    [(kill_supervisor, 0), (kill_supervisor, 1), (cut_link, 0), (cut_link, 1), (freeze_supervisor, 0)],
+    [
+        slow(kill_supervisor, 0),
+        (kill_supervisor, 1),
+        (cut_link, 0),
+        slow(cut_link, 1),
+        (freeze_supervisor, 0),
+    ],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_a_lost_node_is_left_behind_without_waiting_for_slurm(own_cluster, harm, node):
@@ -104,7 +111,7 @@ def test_a_node_with_repeated_crashes_is_left_behind(cluster):
     assert [attempt.hosts for attempt in cluster.status().attempts] == [["node01"]] * 3 + [["node04"]]
 
 
-@pytest.mark.parametrize("keys", ["nodelist=node01", "nodes=4"])
+@pytest.mark.parametrize("keys", ["nodelist=node01", slow("nodes=4")])
 def test_a_node_that_the_job_cannot_do_without_is_not_excluded(lab, cluster, keys):
     cluster.app(SICK_NODE)
     assert "max_restarts=3 is used up" in cluster.sweep(f"{keys} {NO_TORCH}").fails()

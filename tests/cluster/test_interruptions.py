@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import wait_for
+from support import slow, wait_for
 from support.interruptions import TRAINS, assert_each_step_once, endings, unbroken
 from support.project import NO_TORCH
 
@@ -51,7 +51,7 @@ def test_a_warned_run_redoes_no_step_and_ends_with_the_same_weights(lab, cluster
     assert_each_step_once(cluster, ranks=4, attempts=len(interrupted) + 1)
 
 
-@pytest.mark.parametrize("node", [0, 1], ids=["first", "second"])
+@pytest.mark.parametrize("node", [0, slow(1)], ids=["first", "second"])
 def test_a_dead_node_costs_the_steps_since_the_last_save(own_cluster, node):
     lab, project = own_cluster("--nodes", "3")
     project.app(TRAINS)

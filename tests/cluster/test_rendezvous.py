@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from support import slow
 from support.lab import SCRIPT
 from support.project import NO_TORCH
 from support.worlds import JOINS, assert_world
@@ -13,6 +14,7 @@ from support.worlds import JOINS, assert_world
 SRUN = ["srun", "-N2", "--ntasks-per-node=2", sys.executable, "app.py"]
 
 
+@pytest.mark.slow
 def test_srun_with_several_runs_in_one_process(cluster):
     cluster.app(JOINS)
     cluster.start(*SRUN, "-m", "x=1,2").succeeds()
@@ -21,6 +23,7 @@ def test_srun_with_several_runs_in_one_process(cluster):
     assert not list(cluster.path.glob(".dist-runtime-*"))
 
 
+@pytest.mark.slow
 def test_the_stock_slurm_launcher(cluster):
     cluster.app(JOINS)
     cluster.sweep("nodes=2", "hydra/launcher=submitit_slurm").succeeds()
@@ -28,7 +31,7 @@ def test_the_stock_slurm_launcher(cluster):
 
 
 @pytest.mark.parametrize(
-    "command", [["salloc", "-N2", "-n4"], ["sbatch", "-N2", "-n4", "--wait"]], ids=lambda c: c[0]
+    "command", [["salloc", "-N2", "-n4"], slow(["sbatch", "-N2", "-n4", "--wait"])], ids=lambda c: c[0]
 )
 def test_plain_python_in_an_allocation_is_alone(cluster, command):
     cluster.app(JOINS)
@@ -75,7 +78,7 @@ def test_host_names_that_resolve_to_loopback_or_not_at_all(own_cluster):
     assert_world(project.reports(x=0), nodes=2, per_node=1)
 
 
-@pytest.mark.parametrize("ports", ["null", "29500-29502"])
+@pytest.mark.parametrize("ports", ["null", slow("29500-29502")])
 def test_concurrent_jobs_on_one_node(cluster, ports):
     all_running = "\n    (HERE / f'up{cfg.x}').touch(); wait_until(lambda: len(list(HERE.glob('up*'))) == 3)"
     cluster.app(all_running + JOINS)
@@ -116,6 +119,7 @@ def test_a_node_that_never_arrives_is_named(cluster, absent):
     assert f"on {absent} never arrived" in cluster.sweep(keys).fails()
 
 
+@pytest.mark.slow
 def test_a_node_that_never_joins_under_srun_is_named(cluster):
     cluster.app("os.environ['SLURM_NODEID'] == '1' or dist_runtime.init(timeout_s=2)")
     command = cluster.start("srun", "-N2", "-w", "node[02-03]", sys.executable, "app.py")

@@ -66,8 +66,12 @@ def test_a_container_with_no_slurm_commands_saves_and_requeues(lab, cluster):
         "nodes=2 partition=grace", f"hydra.launcher.python='./container {sys.executable}'", "+pauses=[6]"
     )
     cluster.await_reports(2, step=6)
+    assert list(cluster.path.glob("sweep/.dist/relay-*"))
     lab.preempt(cluster.status().attempts[0].hosts[0])
-    assert "does not say" not in sweep.succeeds() + cluster.cli("logs").succeeds()
+    sweep.succeeds()
+    logs = cluster.cli("logs").succeeds()
+    assert "asking the run to stop at a step boundary within" in logs  # a deadline that only squeue tells
+    assert "does not say" not in logs
     assert (cluster.values(), endings(cluster)) == ([unbroken(2)], ["preemption", "completed"])
     assert_each_step_once(cluster, ranks=2, attempts=2)
     lab.final_state(cluster.status().job_id)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import EXAMPLE, wait_for
+from support import EXAMPLE, slow, wait_for
 from support.lab import AS_NOBODY, Lab
 from support.project import NO_TORCH
 from support.worlds import JOINS, assert_world
@@ -26,6 +26,7 @@ def assert_the_example_learns(lab, project):
     project.assert_no_process_left()
 
 
+@pytest.mark.slow
 def test_the_example_as_root(lab, cluster):
     assert_the_example_learns(lab, cluster)
 
@@ -70,17 +71,17 @@ def test_four_ranks_reach_the_weights_of_one_process(cluster):
     ("keys", "per_node", "tasks", "gpus", "threads"),
     [
         ("gres=gpu:2 cpus_per_gpu=2 mem_per_gpu=1G", 2, 2, 2, 2),
-        (
+        slow(
             "gpus_per_node=2 tasks_per_node=2 cpus_per_task=2 srun_args=['--cpu-bind=none','-mcyclic']",
             2,
             4,
             2,
             2,
         ),
-        ("gpus_per_task=2 tasks_per_node=2", 4, 4, 4, 1),
-        ("gpus_per_node=4 gpus_per_rank=2", 2, 2, 4, 1),
-        ("gpus_per_node=4 ranks_per_node=1 cpus_per_task=2", 1, 2, 4, 2),
-        ("ranks_per_node=3", 3, 2, 0, 1),
+        slow("gpus_per_task=2 tasks_per_node=2", 4, 4, 4, 1),
+        slow("gpus_per_node=4 gpus_per_rank=2", 2, 2, 4, 1),
+        slow("gpus_per_node=4 ranks_per_node=1 cpus_per_task=2", 1, 2, 4, 2),
+        slow("ranks_per_node=3", 3, 2, 0, 1),
     ],
     ids=["task per node", "task per GPU", "GPUs per task", "GPUs per rank", "rank per node", "CPU only"],
 )

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from dist_runtime import Checkpointer, init
+from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.rank.checkpoint import writers
+from dist_runtime.record import results
 from dist_runtime.worker.failures import describe_failure
 from support.ranks import run_ranks, values_of
 from support.training import Average
@@ -149,3 +151,28 @@ def test_state_that_is_alike_on_all_gpus_follows_to_another_number_of_ranks(tmp_
         return average.value.item()
 
     assert values_of(2, tmp_path, run) + values_of(3, tmp_path, run) == [7] * 5
+
+
+def test_dtensors_in_a_ranks_own_state_and_in_a_result(tmp_path):
+    def run():
+        from torch.distributed.fsdp import fully_shard
+
+        rt = init()
+        stage = fully_shard(nn.Linear(4, 4, device=rt.device))
+        average = Average(stage.weight)
+        checkpoints = Checkpointer({"stage": stage, "average": average}, per_rank=["stage"], every_steps=1)
+        if not checkpoints.restore():
+            average.update(stage.weight)
+            checkpoints.step()
+        average.update(stage.weight)
+
+        with pytest.raises(ValueError, match="full_tensor"):
+            results.write_result(tmp_path / "result", average.value.norm())
+        whole = average.value.redistribute(placements=[dtensor.Replicate()])
+        results.write_result(path := tmp_path / f"result-{rt.rank}", whole)
+        assert results.summarise(whole) == results.read_result(path).tolist()
+        return results.read_result(path).tolist(), str(average.value.to_local().device)
+
+    saved = values_of(2, tmp_path, run)
+    assert [device for _, device in saved] == ["cuda:0", "cuda:1"]
+    assert values_of(2, tmp_path, run) == saved

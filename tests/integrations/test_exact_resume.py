@@ -103,3 +103,14 @@ def test_transformers(tmp_path):
         return resumes(train, "plain", (1, 3, 4, 5, 8, 11)), resumes(stopping_early, "early", (4, 5, 7, 8))
 
     assert values_of(2, tmp_path, run) == [(([], 6), ([], 3))] * 2
+
+
+def test_transformers_in_one_process(tmp_path):
+    def run():
+        os.environ.update(OMP_NUM_THREADS="1")
+        del os.environ["WORLD_SIZE"]
+        from support.transformers_training import train
+
+        return resumes(train, "plain", (5, 11))
+
+    assert values_of(1, tmp_path, run) == [([], 2)]

@@ -8,6 +8,7 @@ from support import EXAMPLE
 EXAMPLES = EXAMPLE.parent
 
 
+@pytest.mark.slow
 def test_lightning(project):
     project.sweep("ranks_per_node=2", "epochs=3", app=EXAMPLES / "train_lightning.py").succeeds()
     assert project.values()[0] > 0.85
@@ -25,6 +26,7 @@ def test_fsdp_and_an_evaluation_grid_over_its_checkpoints_in_one_allocation(clus
     assert len({run["job_id"] for run in cluster.runs("grid")}) == 1
 
 
+@pytest.mark.slow
 def test_an_optuna_search_with_the_site_preset(lab, cluster):
     smaller = [
         "epochs=2",
@@ -41,6 +43,7 @@ def test_an_optuna_search_with_the_site_preset(lab, cluster):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_fine_tuning_lowers_the_loss_of_a_pretrained_model(project):
     small = ("block_size=32", "held_out=8", "trainer.max_steps=4", "trainer.per_device_train_batch_size=2")
     project.write("text.txt", "The launcher requeues the job, and the run goes on from its last step. " * 60)

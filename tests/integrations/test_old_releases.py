@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support import slow
 from support.ranks import run_ranks
 
 
@@ -39,7 +40,7 @@ def test_a_lightning_without_what_we_patch_still_imports(project):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize("version", ["1.9.5", "2.0.9"])
+@pytest.mark.parametrize("version", ["1.9.5", slow("2.0.9")])
 def test_an_unchanged_app_trains_on_an_old_lightning(project, version):
     old = project.path / "old"
     wanted = [f"pytorch-lightning=={version}", "setuptools<81"]  # it imports pkg_resources

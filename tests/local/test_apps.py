@@ -5,12 +5,13 @@ import sys
 
 import pytest
 
+from support import slow
 from support.project import NO_TORCH
 
 TWO = "ranks_per_node=2"
 
 
-@pytest.mark.parametrize("preload", ["true", "false"])
+@pytest.mark.parametrize("preload", ["true", slow("false")])
 def test_a_rank_looks_like_a_fresh_python(project, preload):
     project.write("lib/extra.py", "VALUE = 'from sys.path'")
     project.write("sibling.py", "VALUE = 'from a sibling'")
@@ -117,7 +118,9 @@ def test_chdir_env_set_and_the_original_cwd(project):
     project.sweep(f"{TWO} {NO_TORCH}", SECRET="hunter2").succeeds()
     expected = [str(project.path / "sweep/0"), str(project.path), 8, "3", "hunter2"]
     assert [row["seen"] for row in project.reports()] == [expected] * 2
-    assert not any(b"hunter2" in path.read_bytes() for path in project.path.glob("sweep/.dist/**/*.json"))
+    record = b"".join(path.read_bytes() for path in project.path.glob("sweep/.dist/**/*.json"))
+    assert b"OMP_NUM_THREADS" in record
+    assert b"hunter2" not in record
 
 
 def test_a_script_that_edits_argv_and_leaves_its_folder(project):
@@ -191,7 +194,7 @@ def test_interpreter_flags_reach_the_ranks(project):
     assert project.values() == [False]
 
 
-def test_a_sibling_named_like_a_module_that_the_template_loaded(project):
+def test_a_sibling_named_like_a_module_that_was_preloaded(project):
     project.write("statistics.py", "OURS = True")
     project.app("import statistics; return statistics.OURS")
     project.sweep().succeeds()

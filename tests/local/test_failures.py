@@ -150,3 +150,12 @@ def test_a_supervisor_killed_as_it_starts_leaves_no_temporary_folder(project):
         process.kill()
     sweep.fails()
     assert not list(project.path.glob("tmp/dist-*"))
+
+
+def test_an_exception_in_the_first_supervisor_is_shown_and_ends_the_run(project):
+    project.app("wait_for_file('never')")
+    project.prefix = ["sh", "-c", 'ulimit -n 28 && exec "$@"', "-"]
+    output = project.sweep(f"ranks_per_node=6 {NO_TORCH}").fails()
+    assert "Too many open files" in output
+    assert "worker_group.py" in output
+    project.assert_no_process_left()

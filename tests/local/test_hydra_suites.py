@@ -19,6 +19,7 @@ class TestLauncher(suites.LauncherTestSuite):
 @pytest.mark.parametrize(
     ("launcher_name", "overrides"), [("dist_local", [NO_TORCH, "hydra.sweeper.max_batch_size=2"])]
 )
+@pytest.mark.slow
 class TestBatches(suites.BatchedSweeperTestSuite):
     pass
 
@@ -26,5 +27,6 @@ class TestBatches(suites.BatchedSweeperTestSuite):
 @pytest.mark.parametrize(
     ("task_launcher_cfg", "extra_flags"), [({}, ["-m", "hydra/launcher=dist_local", NO_TORCH])]
 )
+@pytest.mark.slow
 class TestIntegration(suites.IntegrationTestSuite):
     pass

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import slow
 from support.project import TORCHRUN
 from support.ranks import values_of
 from support.worlds import JOINS, assert_world
@@ -15,7 +16,7 @@ def test_dist_local(project):
 
 
 @pytest.mark.parametrize(
-    "decorator", ["", "@dist_runtime.distributed(timeout_s=200)"], ids=["init", "decorator"]
+    "decorator", ["", slow("@dist_runtime.distributed(timeout_s=200)")], ids=["init", "decorator"]
 )
 def test_several_runs_in_one_plain_python(project, decorator):
     project.app(
@@ -30,6 +31,7 @@ def test_several_runs_in_one_plain_python(project, decorator):
     assert project.reports(up=not decorator)
 
 
+@pytest.mark.slow
 def test_several_runs_under_torchrun(project):
     logs = "\n    import logging; logging.getLogger().info('hello from %d', RANK)\n    return total"
     project.app(JOINS.replace("\n    return total", logs), decorator="@dist_runtime.distributed")
@@ -47,7 +49,7 @@ def test_the_stock_local_launcher(project):
     assert not list(project.path.glob(".dist-runtime-*"))
 
 
-@pytest.mark.parametrize("preload", ["true", "false"])
+@pytest.mark.parametrize("preload", ["true", slow("false")])
 def test_plain_groups_made_again_with_one_rank_late_and_on_the_apps_own_port(project, preload):
     project.app("""
         import torch, torch.distributed as dist

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import wait_for
+from support import slow, wait_for
 from support.interruptions import TRAINS, endings, fault_once, unbroken
 from support.project import NO_TORCH
 
@@ -17,7 +17,7 @@ ATTEMPT = "ATTEMPT = int(os.environ.get('TORCHELASTIC_RESTART_COUNT', -1))"
 
 @pytest.mark.parametrize(
     ("statement", "step", "attempts"),
-    [("1 / 0", 1, 1), ("1 / 0", 6, 2), ("ctypes.string_at(0)", 6, 2)],
+    [("1 / 0", 1, 1), ("1 / 0", 6, 2), slow("ctypes.string_at(0)", 6, 2)],
     ids=["before the first step", "exception", "segfault"],
 )
 def test_a_deterministic_bug_is_retried_at_most_once(project, statement, step, attempts):
@@ -71,6 +71,7 @@ def test_a_notice_that_arrives_mid_restart_is_not_lost(project):
     assert project.values() == [unbroken(1)]
 
 
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_in_c_is_named(project):
     project.app(TRAINS, top=fault_once("ctypes.PyDLL(None).system(b'sleep 1000')", rank=1))
     output = project.sweep(f"{TWO} hang_timeout_s=5", "+every=4").succeeds()

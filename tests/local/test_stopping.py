@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from support import slow
 from support.interruptions import TRAINS, assert_each_step_once, unbroken
 from support.project import NO_TORCH, TORCHRUN
 
@@ -72,7 +73,7 @@ def test_a_warning_when_a_save_takes_longer_than_the_notice(project):
     assert "Raise hydra.launcher.signal_delay_s" in project.sweep("signal_delay_s=0").succeeds()
 
 
-@pytest.mark.parametrize("starter", [[], TORCHRUN], ids=["python", "torchrun"])
+@pytest.mark.parametrize("starter", [slow([]), TORCHRUN], ids=["python", "torchrun"])
 def test_sigterm_with_no_supervisor(project, starter):
     ranks = 2 if starter else 1
     project.app(TRAINS)
@@ -102,6 +103,7 @@ def test_a_rank_can_still_terminate_its_children(project, method):
     assert project.values() == [[-signal.SIGTERM] * 2]
 
 
+@pytest.mark.slow
 def test_spawned_loader_workers_outlive_a_warning_to_every_process(project):
     project.app(TRAINS)
     sweep = project.sweep("", "+pauses=[1]", "+context=spawn", "+epochs=1", "+workers=1")

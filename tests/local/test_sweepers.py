@@ -43,7 +43,7 @@ def test_a_warning_where_hydra_stops_at_a_failed_batch(project):
     assert project.states() == ["completed", "completed", "failed", "completed"]
 
 
-def test_many_short_runs_share_one_template_and_get_fresh_ranks(project):
+def test_many_short_runs_share_one_fork_server_and_get_fresh_ranks(project):
     project.app("report(template=os.getppid(), pid=os.getpid()); assert cfg.x != 1; return cfg.x")
     project.sweep(f"runs_per_job=3 {NO_TORCH}", "x=0,1,2,3").fails()
     assert [row["status"] for row in project.returns()] == ["COMPLETED", "FAILED", "COMPLETED", "COMPLETED"]

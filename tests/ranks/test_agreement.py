@@ -38,13 +38,18 @@ def notify(agreement):
 
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 300, 100)], ids=str)
 def test_no_split_and_no_deadlock(seeds):
+    stops = saved = 0
     for seed in seeds:
-        histories, steps, notice_step = random_run(seed)
+        histories, wishes, notice_step = random_run(seed)
         assert all(history == histories[0] for history in histories), (seed, histories)
         saves, stopped_at = histories[0]
-        assert saves == sorted(set(saves)), seed
-        assert stopped_at is not None or steps is not None, seed
         assert stopped_at is None or stopped_at >= notice_step, seed
+        assert len(saves) <= len(wishes), seed
+        assert all(wish <= save for wish, save in zip(wishes, saves, strict=False)), seed
+        stops, saved = stops + (stopped_at is not None), saved + len(saves)
+    # Two runs in three go on until they are stopped, and most of those are asked to save on the way.
+    assert stops > len(seeds) / 2
+    assert saved > len(seeds) / 4
 
 
 def random_run(seed):
@@ -55,6 +60,7 @@ def random_run(seed):
     notices = {chance.randrange(world_size): notice_step + extra for extra in (chance.randint(0, 3), 0)}
     steps = chance.choice([None, None, notice_step + chance.randint(0, 2)])
     longest_pause_s = [chance.choice([0, 0.0005, 0.003]) for _ in range(world_size)]
+    wishes = []  # the steps at which rank 0 asked for a save
 
     def rank_loop(rank, agreement):
         own, saves, step = random.Random(f"{seed} {rank}"), [], 0
@@ -66,6 +72,7 @@ def random_run(seed):
                     [agreement.want_stop, threading.Timer(own.random() / 500, notify, [agreement]).start]
                 )()
             if rank == 0 and own.random() < 0.15:
+                wishes.append(step)
                 agreement.want_save()
             time.sleep(own.random() * longest_pause_s[rank])
             if step % collective_every == 0:
@@ -78,7 +85,7 @@ def random_run(seed):
                 saves.append(step)
         return saves, None
 
-    return play(world_size, rank_loop), steps, notice_step
+    return play(world_size, rank_loop), wishes, notice_step
 
 
 def test_without_a_notice_a_boundary_does_not_touch_the_store():

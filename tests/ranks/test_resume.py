@@ -12,11 +12,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from dist_runtime import Checkpointer, Interrupted, init
 from dist_runtime.compat.torch_versions import dtensor
-from support import training
+from support import slow, training
 from support.ranks import run_ranks, values_of
 from support.training import BATCHES, STEPS, digest, fsdp, make_net
 
-FSDP_ON_CPUS = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needs a GPU before torch 2.6")
+FSDP_ON_CPUS = pytest.mark.skipif(torch.__version__ < "2.8", reason="in older releases, FSDP2 needs a GPU")
 
 
 def attempt(stop_at=None, **options):
@@ -72,7 +72,7 @@ def test_loaders_resume_mid_epoch_and_on_an_epochs_last_batch(tmp_path, options)
     [
         (3, training.ddp),
         pytest.param(2, fsdp, marks=FSDP_ON_CPUS),
-        (2, lambda net: torch.compile(training.ddp(net), backend="eager")),
+        slow(2, lambda net: torch.compile(training.ddp(net), backend="eager")),
     ],
     ids=["DDP", "FSDP2", "compiled"],
 )

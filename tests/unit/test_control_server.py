@@ -6,7 +6,7 @@ from dist_runtime.node import rendezvous
 from dist_runtime.record.folder import RunRecord
 
 
-def test_strays_on_the_control_port_take_no_seat(tmp_path):
+def test_strays_on_the_control_port_are_not_admitted(tmp_path):
     context = Space(
         record=RunRecord(tmp_path),
         job=Space(task=Space(life="1", node_rank=0, local_id=0, node_name="here", node_names=["here"])),
@@ -23,10 +23,11 @@ def test_strays_on_the_control_port_take_no_seat(tmp_path):
         while not context.record.meeting_file("1").exists():
             await asyncio.sleep(0.01)
         port = json.loads(context.record.meeting_file("1").read_text())["port"]
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(b"GET / HTTP/1.0\n\xff\xfe\n[1]\n" + hello.encode() + b"\n")
-        assert await reader.read() == b""
-        writer.close()
+        for line in (b"GET / HTTP/1.0", b"\xff\xfe", b"[1]", hello.encode()):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            writer.write(line + b"\n")
+            assert await reader.read() == b""
+            writer.close()
         channel = await rendezvous.join(context)
         await gathering
         channel.close()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dist_runtime.compat import guards, internals
 from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol.devices import usable_devices
 from dist_runtime.rank import stopping
@@ -50,6 +51,7 @@ class Checkpointer:
     ) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f'The state is a {type(state).__name__}. Pass a dict, like {{"model": model}}.')
+        guards.check(internals.FILE_PREFIX)
         options = SaveOptions(every_steps, every_s, keep)
         self._shared, self._own = entries.sort_entries(
             state, [per_rank] if isinstance(per_rank, str) else per_rank

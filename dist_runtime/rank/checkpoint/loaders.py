@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dist_runtime.compat import torch_patches
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import randomness
 
@@ -38,7 +39,11 @@ def apply(loader: Any, saved: dict[str, Any], *, from_next_epoch: bool = False) 
         if from_next_epoch and "_iterator_finished" in state:  # the app may have left the epoch early
             state = {**state, "_iterator_finished": True}
         loader.load_state_dict(state)
-        _resume_without_drawing(loader)
+        # The iterator that takes up the saved one draws a seed, where an unbroken run draws nothing. It
+        # cannot be made now, since the app may have yet to tell its sampler the epoch.
+        torch_patches.around_next_iterator(
+            loader, lambda: randomness.preserved(generators=generators(loader))
+        )
     for generator, generator_state in zip(generators(loader), saved["generators"], strict=False):
         generator.set_state(generator_state)
 
@@ -55,20 +60,3 @@ def fast_forward(batches: Iterator[object], wanted: int, count: Callable[[], int
             f"The checkpoint is at batch {wanted} of its epoch, but the loader has only {taken}. "
             "Resume with the same data and batch size."
         )
-
-
-def _resume_without_drawing(loader: Any) -> None:
-    """The iterator that takes up the saved one draws a seed, where an unbroken run draws nothing.
-
-    It cannot be made now, since the app may have yet to tell its sampler the epoch.
-    """
-    make_iterator = getattr(type(loader), "_get_iterator", None)
-    if make_iterator is None:
-        return
-
-    def once() -> Any:
-        del loader._get_iterator
-        with randomness.preserved(generators=generators(loader)):
-            return make_iterator(loader)
-
-    loader._get_iterator = once

@@ -40,15 +40,21 @@ def load(file: BinaryIO, devices: Sequence[torch.device]) -> Any:
 
     The GPU that it was saved from may now be another rank's, or absent.
     """
+    return torch.load(file, map_location=_OntoOwnDevices(devices), weights_only=False)
 
-    def place(storage: torch.UntypedStorage, location: str) -> object:
-        if not location.startswith("cuda"):
-            return storage
+
+class _OntoOwnDevices(dict[str, str]):
+    """A `map_location`. It is a dict, because torch refuses a function for a DTensor and its like."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices = devices
+
+    def get(self, location: Any, default: Any = None) -> Any:
+        if not str(location).startswith("cuda"):
+            return default
         # A rank's GPUs are consecutive, and the first one's number is a multiple of their count.
-        device = devices[(torch.device(location).index or 0) % len(devices)]
-        return torch.serialization.default_restore_location(storage, str(device))
-
-    return torch.load(file, map_location=place, weights_only=False)  # type: ignore[arg-type]
+        device = self._devices[(torch.device(location).index or 0) % len(self._devices)]
+        return str(device) if isinstance(location, str) else device
 
 
 def stream_rank_file(

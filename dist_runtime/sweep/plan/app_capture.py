@@ -5,7 +5,6 @@ import inspect
 import io
 import marshal
 import os
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -67,11 +66,6 @@ def pickle_task(task: Task) -> bytes:
             f"{function_name(task)} is not started by @hydra.main from a file, so it must be pickled, and "
             f"that failed: {error}. Move the function into an importable module, or use @hydra.main."
         ) from None
-
-
-def python_flags() -> list[str]:
-    """`-O`, `-W` and the like, as multiprocessing passes them to its workers."""
-    return list(vars(subprocess)["_args_from_interpreter_flags"]())
 
 
 def _as_replay(function: str) -> Replay | None:
