@@ -33,6 +33,7 @@ _ADVICE = {
 
 
 def describe_site() -> Iterator[tuple[str, str]]:
+    """Yield a topic and a finding for each of the site's settings that matters to a run."""
     require_slurm()
     try:
         return findings(site.read_config(), site.read_partitions())
@@ -41,11 +42,13 @@ def describe_site() -> Iterator[tuple[str, str]]:
 
 
 def describe_packages() -> Iterator[tuple[str, str]]:
+    """Yield what is wrong with the parts of other packages that we patch."""
     for problem in list(internals.problems()) or ["all that we patch is as we know it"]:
         yield "Packages", problem
 
 
 def findings(config: Mapping[str, str], partitions: list[dict[str, str]]) -> Iterator[tuple[str, str]]:
+    """Put a site's configuration and partitions into words."""
     kill_wait = config.get("KillWait", "30 sec").replace("sec", "s")
     yield "SLURM", config.get("SLURM_VERSION", "unknown version")
     if config.get("JobRequeue") == "0":
@@ -82,7 +85,7 @@ def findings(config: Mapping[str, str], partitions: list[dict[str, str]]) -> Ite
 
 
 def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
-    """Whether it worked, and what to say."""
+    """Submit a small job with these launcher keys. Returns whether it worked, and what to tell the user."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="dist-doctor-", dir=Path.cwd()))
     except OSError as error:

@@ -11,12 +11,14 @@ from dist_runtime.sweep.status.state import RunState
 
 
 def most_telling(views: list[RunState]) -> RunState:
+    """The run to show if none is named: the first that failed, or else one that is running."""
     if not views:
         raise UsageError("This sweep has no runs yet.")
     return min(views, key=lambda view: {"failed": 0, "running": 1}.get(view.state, 2))
 
 
 def show(opened: Opened, view: RunState, rank: int, follow: bool) -> None:
+    """Print a rank's logs, and with `follow` go on until its run ends."""
     sizes = [
         batch.layout.world_size for batch, _ in opened.sweep_state.batches.values() if view.run in batch.runs
     ]
@@ -57,7 +59,10 @@ def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:
 
 
 def _copy_new(path: Path, copied: dict[Path, int]) -> None:
-    """`copied` has how much of each file is shown, the latest file last."""
+    """Print what a file has gained.
+
+    `copied` has how much of each file is shown, the latest file last.
+    """
     try:
         file = path.open("rb")
     except FileNotFoundError:

@@ -187,4 +187,6 @@ def _wait(opened: Opened) -> None:
     with detach.quietly(opened.sweep_state):
         views = watch(Submitter(opened.sweep_state, opened.sweep))
     states = {view.state for view in views}
-    sys.exit(1 if "failed" in states or opened.problems else 3 if "cancelled" in states else 0)
+    if "failed" in states or opened.problems:
+        sys.exit(1)
+    sys.exit(3 if "cancelled" in states else 0)

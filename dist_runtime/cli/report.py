@@ -31,6 +31,7 @@ class _Row:
 
 
 def render(opened: Opened, views: list[RunState]) -> str:
+    """The report of these runs, as HTML."""
     now, plans = time.time(), opened.sweep_state.plans
     submitted = {number: plan.created for number, plan in plans.items()}
     rows = [

@@ -18,6 +18,8 @@ _NO_SWEEP_BELOW = {".hydra", "pyvenv.cfg", "conda-meta"}
 
 @dataclass(frozen=True)
 class Opened:
+    """A sweep that a command works on. Its runs can be shown even if its description is damaged."""
+
     sweep_state: SweepState
     _sweep: Sweep | DamagedRecord
 
@@ -39,6 +41,7 @@ class Opened:
 
 
 def open_sweep(folder: str | None) -> Opened:
+    """Open the sweep in this folder, or else the newest below it."""
     record = SweepRecord(_find(Path(os.path.abspath(folder or "."))))
     if folder is not None and record.sweep_dir in Path(os.path.abspath(folder)).parents:
         raise UsageError(f"{folder} lies inside a sweep. Give {record.sweep_dir}, and then a run's number.")
@@ -66,7 +69,7 @@ def split_words(words: Sequence[str]) -> tuple[str | None, list[int], list[str]]
 
 
 def choose(views: list[RunState], indices: Sequence[int]) -> list[RunState]:
-    """All of them if none is named."""
+    """The runs with these indices, or all if none is named."""
     wanted = set(indices)
     if unknown := wanted - {view.index for view in views}:
         known = f"{views[0].index} to {views[-1].index}" if views else "none"

@@ -9,6 +9,7 @@ from dist_runtime.sweep.status.state import RunState
 
 
 def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:
+    """The sweep and these runs as plain data."""
     return {
         "folder": str(opened.sweep_state.record.sweep_dir),
         "problems": [*opened.problems, *(view.reason for view in views if view.is_damaged)],

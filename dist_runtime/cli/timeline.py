@@ -12,6 +12,8 @@ PHASES: tuple[Phase, ...] = ("queued", "starting", "training", "saving", "redone
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of a run's time that was spent on one thing."""
+
     phase: Phase
     seconds: float
     attempt: int
@@ -19,7 +21,10 @@ class Span:
 
 
 def spans(attempts: Sequence[Attempt], submitted: dict[int, float], is_live: bool, now: float) -> list[Span]:
-    """In order, except that an attempt's periodic saves are drawn as one. `submitted` is by plan."""
+    """Divide a run's time into spans. `submitted` has each plan's time of submission.
+
+    They are in order, except that an attempt's periodic saves are drawn as one.
+    """
     found: list[Span] = []
     clock = 0.0
     for number, attempt in enumerate(attempts):

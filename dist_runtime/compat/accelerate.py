@@ -14,7 +14,7 @@ from dist_runtime.record.plan import Layout
 
 
 def adapt_on_import(layout: Layout, local_rank: int) -> None:
-    """For an app that does not call `init()`, which would do this."""
+    """Select the rank's GPU as Accelerate starts, for an app that does not call `init()`."""
 
     def construct(original: Callable[..., None], state: Any, args: Any, kwargs: Any) -> None:
         if not state._shared_state:
@@ -30,6 +30,7 @@ def adapt_on_import(layout: Layout, local_rank: int) -> None:
 
 
 def use_devices(own: Sequence[int], local_rank: int, ranks_per_node: int) -> None:
+    """Tell Accelerate which GPUs are this rank's, unless it would choose the same."""
     if ranks_per_node == 1 or list(own) == [local_rank]:
         return
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", f"cuda:{own[0]}")

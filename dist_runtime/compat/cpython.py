@@ -14,7 +14,10 @@ def interpreter_flags() -> list[str]:
 
 
 def set_multiprocessings_folder(path: str) -> None:
-    """It removes its own folder of sockets only at a clean exit, and each loader worker would make one."""
+    """Have multiprocessing keep its sockets in this folder.
+
+    It removes its own folder of sockets only at a clean exit, and each loader worker would make one.
+    """
     if guards.check(internals.PROCESS_CONFIG):
         vars(multiprocessing.current_process())["_config"]["tempdir"] = path
 

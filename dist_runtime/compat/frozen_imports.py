@@ -37,11 +37,13 @@ def _frozen_copy_folder(copy: str, roots: tuple[str, ...], folder: str) -> str |
 
 @dataclass(frozen=True)
 class Frozen:
+    """Maps the app's folders and files to their frozen copies."""
+
     copy: str
     roots: tuple[str, ...]
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A spawned worker unpickles this before it imports anything of the app."""
+        """Freeze a spawned worker's imports too: it unpickles this before it imports anything of the app."""
         return import_from, (Code(list(self.roots), copy=self.copy),)
 
     def folder(self, path: str) -> str | None:
@@ -60,6 +62,7 @@ _active: Frozen | None = None
 
 
 def import_from(code: Code) -> None:
+    """Have this process read the app's modules from the frozen copy, if there is one."""
     global _active
     if code.copy is None or _active is not None:
         return
@@ -86,7 +89,10 @@ def import_from(code: Code) -> None:
 
 
 def compose_from_copy() -> None:
-    """Below the search path, since a config can add to that with `hydra.searchpath`."""
+    """Have Hydra read the app's configs from the frozen copy.
+
+    This works below the search path, since a config can add to that with `hydra.searchpath`.
+    """
     from hydra._internal.sources_registry import SourcesRegistry
 
     if (frozen := _active) is None:
@@ -153,6 +159,7 @@ def _renamed(code: CodeType, filename: str) -> CodeType:
 
 
 def folder_of_package(name: str) -> str | None:
+    """The folder of an importable package, or None."""
     try:
         spec = importlib.util.find_spec(name.replace("/", "."))
     except (ImportError, ValueError):

@@ -17,6 +17,7 @@ from dist_runtime.record.plan import JOB_ID_MARK, Run, Sweep
 
 
 def make_loader(sweep: Sweep) -> ConfigLoader:
+    """Start Hydra with the search path that the sweep was submitted with."""
     Plugins.instance()  # the scan registers the launchers' configs
     frozen_imports.compose_from_copy()
     search_path = ConfigSearchPathImpl()
@@ -27,6 +28,7 @@ def make_loader(sweep: Sweep) -> ConfigLoader:
 
 
 def compose(loader: ConfigLoader, assignment: Assignment) -> DictConfig:
+    """Compose the config of a rank's run."""
     sweep, run = assignment.sweep, assignment.run
     config = loader.load_configuration(
         sweep.config_name, [*sweep.hydra_overrides, *run.overrides], RunMode.RUN

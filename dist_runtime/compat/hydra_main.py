@@ -31,6 +31,7 @@ def function_name(function: object) -> str:
 
 
 def reach_task(assignment: Assignment, run: Callable[[Task], NoReturn]) -> NoReturn:
+    """Get to the app's task function, by replaying its command or from its pickle, and pass it to `run`."""
     app = assignment.sweep.app
     if isinstance(app, Pickled):
         _unpickle(app, files.read_bytes(assignment.record.function_file), run)
@@ -64,7 +65,7 @@ def _replay(app: Replay, run: Callable[[Task], NoReturn]) -> NoReturn:
 
 
 def _let_siblings_win(folder: str) -> None:
-    """A `statistics.py` beside the script wins over a module of that name that was preloaded."""
+    """Unload the preloaded modules that a file beside the script, such as `statistics.py`, would hide."""
     for sibling in pkgutil.iter_modules([folder]):
         loaded = getattr(sys.modules.get(sibling.name), "__file__", None)
         if loaded and sibling.name not in _OURS and not Path(loaded).is_relative_to(folder):

@@ -28,6 +28,8 @@ _ALL_DEVICES = ("auto", -1, "-1")
 
 
 def adapt_on_import(layout: Layout) -> None:
+    """Patch `Trainer` and `Fabric` to use the launcher's ranks, once the app imports them."""
+
     def construct(original: Callable[..., None], made: Any, args: Any, given: dict[str, Any]) -> None:
         is_alone = hasattr(made, "fit") and _asks_for_one_device(given, layout)
         # Before 1.6 a Trainer has no strategy, and we leave it as it is.
@@ -42,7 +44,10 @@ def adapt_on_import(layout: Layout) -> None:
         original(*args, **kwargs)
 
     def parse_devices(original: Callable[..., object], _: object, args: Any, kwargs: Any) -> object:
-        """Lightning gives local rank N the Nth of these, and cannot tell that each task sees other GPUs."""
+        """List each local rank's first GPU.
+
+        Lightning gives local rank N the Nth of these, and cannot tell that each task sees other GPUs.
+        """
         devices = args[0] if args else kwargs["devices"]
         if layout.device != "cuda" or _count(devices) != layout.ranks_per_node:
             return original(devices)
@@ -90,7 +95,7 @@ def fit_arguments(given: dict[str, Any], layout: Layout) -> dict[str, Any]:
 
 
 def check_world(strategy: Any) -> None:
-    """Against the ranks that there are, if anything but Lightning itself has started them."""
+    """Raise StartupError if Lightning's world differs from the ranks that something else has started."""
     place = placement.detect(os.environ)
     if place.world_size == 1 and "RANK" not in os.environ:
         return
@@ -103,7 +108,10 @@ def check_world(strategy: Any) -> None:
 
 
 def _asks_for_one_device(given: dict[str, Any], layout: Layout) -> bool:
-    """That is how Lightning advises to test, on one rank. Whether it is to train shows only in `fit`."""
+    """Whether this is a Trainer for one device, which is how Lightning advises to test.
+
+    Whether it is meant to train shows only in `fit`.
+    """
     nodes = given.get("num_nodes", layout.nodes if layout.ranks_per_node == 1 else 1)
     is_one = _count(given.get("devices", "auto")) == nodes == 1
     return is_one and layout.world_size > 1 and given.get("strategy", "auto") == "auto"

@@ -41,7 +41,10 @@ def on_sigterm(callback: Callable[[], None]) -> None:
 
 
 def keeping_sigterm(register_handlers: Callable[[], None]) -> None:
-    """Lightning's own handler runs a collective at any instant, and then exits as if it had finished."""
+    """Let Lightning register its signal handlers, but keep ours for SIGTERM.
+
+    Lightning's own handler runs a collective at any instant, and then exits as if it had finished.
+    """
     ours = signal.getsignal(signal.SIGTERM)
     with signal_mask(signal.SIG_BLOCK, _TERM):
         register_handlers()
@@ -51,6 +54,7 @@ def keeping_sigterm(register_handlers: Callable[[], None]) -> None:
 
 @functools.cache
 def shield_workers() -> None:
+    """Have the loader workers that start from now on ignore a SIGTERM from outside this process's tree."""
     guards.check(internals.PROCESS_START)
     start = BaseProcess.start
     # 0 is a sender outside our PID namespace.
@@ -101,6 +105,9 @@ def _forks(process: Any) -> bool:
 
 
 def _unblock_for_subprocesses() -> None:
-    """A decoder that a data set starts would inherit the mask, and could never be terminated."""
+    """Unblock SIGTERM for what this worker starts.
+
+    A decoder that a data set starts would inherit the mask, and could never be terminated.
+    """
     unblocked = signal_mask(signal.SIG_UNBLOCK, _TERM)
     subprocess.Popen.__init__ = unblocked(subprocess.Popen.__init__)  # type: ignore[method-assign]

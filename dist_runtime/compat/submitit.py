@@ -13,6 +13,7 @@ from dist_runtime.record.plan import Layout
 
 
 def adapt_export(layout: Layout, helpers: Any) -> None:
+    """Patch the module `submitit.helpers` to describe the launcher's ranks."""
     if not guards.check(internals.SUBMITIT_EXPORT):
         return
     helpers.TorchDistributedEnvironment.__init__ = _read_environment

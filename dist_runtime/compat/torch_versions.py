@@ -38,7 +38,7 @@ def clone(store: dist.Store) -> dist.Store:
 
 
 def switch_flight_recorder_on() -> None:
-    """From torch 2.8 on it is on by default, and its variables have other names."""
+    """Switch NCCL's flight recorder on. From torch 2.8 on that is the default."""
     if torch.__version__ < "2.8":
         os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", "2000")
         os.environ.setdefault("TORCH_NCCL_DEBUG_INFO_TEMP_FILE", os.environ["TORCH_FR_DUMP_TEMP_FILE"])

@@ -36,13 +36,16 @@ class BaseCallback:
         )
 
     def _latest(self) -> Path | None:
-        """It needs no other rank, for the framework has yet to start its group."""
+        """The newest whole checkpoint. It needs no other rank, as the framework has no group yet."""
         return CheckpointDirectory(self._path).newest_whole()[0]
 
     def _start_training(
         self, write: Callable[[Path], None], device: torch.device, how_to_resume: str
     ) -> "Training":
-        """Call it on every rank, once the framework has started its group. `write` fills a folder."""
+        """Begin to manage a training's saves, in which `write` fills a folder.
+
+        Call it on every rank, once the framework has started its group.
+        """
         save = Save(write, _sync_files, has_collectives=True)
         return Training(CheckpointManager(self._options, self._path, lambda _: save, [device]), how_to_resume)
 
@@ -55,7 +58,7 @@ class Training:
         self._step: int | None = None
 
     def boundary(self, step: int) -> None:
-        """Call it wherever the loop could be taken up again."""
+        """Save or stop if that is due. Call it wherever the loop could be taken up again."""
         before, self._step = self._step, step
         if before is None:
             self.manager.begin(step, self._check_start)

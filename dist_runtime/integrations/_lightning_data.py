@@ -14,13 +14,15 @@ from dist_runtime.rank.checkpoint import loaders, randomness
 
 
 class Feed:
+    """Saves and restores this rank's place in a Trainer's loaders, and its random state."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._at_start: randomness.State = {}
         self._is_first_iter = True
 
     def note_new_loaders(self) -> None:
-        """Lightning is about to call `iter` on them."""
+        """Note the random state, as Lightning is about to call `iter` on its loaders."""
         self._at_start, self._is_first_iter = self._random_state(), True
 
     def around_epoch_start(self, start: Callable[[Any], None], fetcher: Any) -> None:
@@ -71,7 +73,10 @@ class Feed:
         loaders.fast_forward(source, fetched, count=lambda: fetcher.fetched)
 
     def _start_validation_workers(self) -> None:
-        """Left to the next validation, that would draw a seed which the unbroken run drew earlier."""
+        """Start the persistent workers of the validation loaders.
+
+        Left to the next validation, that would draw a seed which the unbroken run drew earlier.
+        """
         trainer = self._trainer
         trainer.validating = True
         trainer.fit_loop.epoch_loop.val_loop.setup_data()
@@ -106,7 +111,7 @@ class Feed:
 
 
 def _sharded_sampler(loader: Any) -> Any:
-    """Lightning shards a sampler that it does not know by making a data set of it, which hides its state."""
+    """The sampler that Lightning has wrapped in order to shard it, if any. The wrapper hides its state."""
     found = (getattr(getattr(part, "dataset", None), "_sampler", None) for part in loaders.parts(loader))
     return next((sampler for sampler in found if sampler is not None), None)
 

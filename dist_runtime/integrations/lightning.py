@@ -126,7 +126,10 @@ class _Fit:
             self._patch(owner, name, around, is_in_use=lambda: callback in trainer.callbacks)
 
     def keep_best_models(self, states: dict[str, Any]) -> None:
-        """A logger makes a new version_N per attempt, and there ModelCheckpoint would forget its best."""
+        """Point each ModelCheckpoint at its earlier folder.
+
+        A logger makes a new version_N per attempt, and there ModelCheckpoint would forget its best.
+        """
         for callback in self._placed_by_logger if self._is_our_checkpoint(self._trainer.ckpt_path) else ():
             if os.path.isdir(earlier := states.get(callback.state_key, {}).get("dirpath") or ""):
                 callback.dirpath = earlier
@@ -210,7 +213,7 @@ class _Fit:
 
 @contextlib.contextmanager
 def _writing_at_once(strategy: Any) -> Iterator[None]:
-    """AsyncCheckpointIO would return before there is a file to commit."""
+    """Bypass AsyncCheckpointIO, which would return before there is a file to commit."""
     plugin = strategy.checkpoint_io
     if type(plugin).__name__ == "AsyncCheckpointIO":
         strategy.checkpoint_io = plugin.checkpoint_io

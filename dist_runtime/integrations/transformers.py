@@ -86,7 +86,10 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
 
 @functools.cache
 def _keep_the_epoch_when_skipping() -> None:
-    """Transformers 4 resumes in a new loader that counts as epoch 0, and so shuffles as for that."""
+    """Give the loader of a resumed epoch that epoch's number.
+
+    Transformers 4 resumes in a new loader that counts as epoch 0, and so shuffles as for that.
+    """
 
     def skip(original: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
         skipping, whole = original(*args, **kwargs), args[0] if args else kwargs["dataloader"]
@@ -98,7 +101,7 @@ def _keep_the_epoch_when_skipping() -> None:
 
 
 def _calling_trainer(args: object) -> Any:
-    """Callbacks are handed everything but the Trainer."""
+    """Find the Trainer on the stack, since callbacks are handed everything but that."""
     frame = inspect.currentframe()
     while frame is not None:
         caller = frame.f_locals.get("self")

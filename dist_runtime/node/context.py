@@ -10,6 +10,8 @@ from dist_runtime.scheduler.interface import Job
 
 @dataclass(frozen=True)
 class JobContext:
+    """The sweep, the batch and the job that a supervisor works for."""
+
     sweep_record: SweepRecord
     sweep: Sweep
     batch: Batch
@@ -21,7 +23,7 @@ class JobContext:
 
     @property
     def record(self) -> RunRecord:
-        """What concerns the whole job is kept with its first run."""
+        """The record of the job's first run, which also holds what concerns the whole job."""
         return self.sweep_record.run(self.runs[0].index)
 
     @property

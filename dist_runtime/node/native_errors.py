@@ -37,7 +37,7 @@ def read_tail(path: Path, start: int) -> bytes:
 
 
 def own_stderr_file() -> Path | None:
-    """None if our stderr is a terminal or a pipe, which cannot be read back."""
+    """A path to our stderr, or None if that is a terminal or a pipe, which cannot be read back."""
     return Path("/proc/self/fd/2") if stat.S_ISREG(os.fstat(2).st_mode) else None
 
 

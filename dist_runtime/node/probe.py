@@ -17,6 +17,8 @@ _HEAD_START_S = 0.5
 
 
 class Probe:
+    """Reads one rank's progress counters and stacks, through memory that the rank shares with us."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.fds = [memory.shared_file(progress.SIZE), memory.shared_file()]
@@ -38,6 +40,7 @@ class Probe:
         return data.decode(errors="replace").strip()
 
     async def stack(self, host: str, is_doomed: bool) -> Stack:
+        """Have the rank dump its stacks, also if it is stopped or holds the GIL."""
         was_stopped = self.is_stopped
         self.take_dump()
         # Reading the stack of a thread that is running can crash the process, so a healthy one is spared.

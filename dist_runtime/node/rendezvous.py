@@ -43,10 +43,12 @@ class Member:
 
 
 def never_arrived(host: str) -> Failure:
+    """The failure of a node whose supervisor did not connect."""
     return Failure(host, _NEVER_ARRIVED, "lost")
 
 
 def why_lost(channel: Channel[Any]) -> str:
+    """Why a connection ended, in words that follow the peer's name."""
     if channel.error:
         return channel.error
     if channel.fell_silent:
@@ -159,7 +161,7 @@ class ControlServer:
 
 
 async def join(context: JobContext) -> Channel[FromLeader]:
-    """A supervisor's side: a channel to the leader. The StartupError says what is wrong with the leader."""
+    """Connect a supervisor to its leader. A StartupError says what is wrong with the leader."""
     task = context.job.task
     started = time.monotonic()
     leader, has_complained = None, False

@@ -47,7 +47,7 @@ _TURN_S = 2
 
 
 def main() -> None:
-    """Takes the sweep's folder and a batch's number, as the batch script passes them."""
+    """Run one task of a job. The arguments are the sweep's folder and the batch's number."""
     _log_from_a_thread()
     record = SweepRecord(Path(sys.argv[1]))
     sweep, batch = record.read_sweep(), record.read_batch(int(sys.argv[2]))
@@ -64,7 +64,7 @@ def main() -> None:
 
 
 def _log_from_a_thread() -> None:
-    """The job's log is on the shared file system, and a slow write must not hold up the event loop."""
+    """Write our log from a thread. It is on the shared file system, and must not block the event loop."""
     lines: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
     handlers = [logging.handlers.QueueHandler(lines)]
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s][dist] %(message)s", handlers=handlers)
@@ -176,7 +176,10 @@ class Supervisor:
         return await asyncio.to_thread(_take_over, self._context, first_node, what)
 
     async def _await_turn(self) -> None:
-        """The second node goes first, then two more, then four: or every node would ask SLURM at once."""
+        """Wait for this node's turn to close the attempt, so that not all ask SLURM at once.
+
+        The second node goes first, then two more, then four.
+        """
         task = self._context.job.task
         for _ in range(max(0, task.node_rank.bit_length() - 1) + (task.local_id > 0)):
             await asyncio.sleep(_TURN_S)

@@ -31,7 +31,7 @@ def placements(layout: Layout, node_rank: int, local_id: int) -> list[Placement]
 
 
 def fork_server_environment(context: JobContext, inherited: Mapping[str, str]) -> dict[str, str]:
-    """What libraries read as they are imported, and so before any rank is forked."""
+    """The fork server's environment, which has what libraries read as they are imported."""
     layout, available = context.batch.layout, context.job.task.cpus
     cpus = min(available, layout.cpus_per_task or available)
     env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
@@ -48,6 +48,7 @@ def is_placed_by_openmp(env: Mapping[str, str]) -> bool:
 def assignments(
     context: JobContext, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
 ) -> list[Assignment]:
+    """What each rank of this task is told for an attempt, its environment included."""
     task, layout = context.job.task, context.batch.layout
     run = next(run for run in context.runs if run.index == start.attempt.run)
     recordings = folder.flight_recorder_prefix(

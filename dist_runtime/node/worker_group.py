@@ -60,6 +60,7 @@ class WorkerGroup:
         self._start_fork_server()
 
     async def start(self, start: Start) -> None:
+        """Fork the ranks of an attempt, from a new fork server if the last has ended."""
         if self._fork_server.poll() is not None:
             self._control.close()
             self._start_fork_server()
@@ -87,13 +88,17 @@ class WorkerGroup:
         )
 
     async def stacks(self, is_doomed: bool) -> list[Stack]:
+        """The stacks of the ranks that are alive."""
         living = (rank.probe for rank in self._ranks if not rank.probe.has_exited)
         return await asyncio.gather(
             *(probe.stack(self._context.job.task.node_name, is_doomed) for probe in living)
         )
 
     async def clear(self, patience_s: float = _HURRIED_CLEAR_S) -> bool:
-        """End the ranks and all that they started. What they say from here on is not passed on."""
+        """Kill the ranks and all that they started. False if some process lives on.
+
+        What they say from here on is not passed on.
+        """
         ranks, self._ranks = self._ranks, []
         deadline = time.monotonic() + patience_s
         await asyncio.to_thread(self._keep_staged)
@@ -112,6 +117,7 @@ class WorkerGroup:
         return await asyncio.to_thread(self._kill_everything, max(1, deadline - time.monotonic()))
 
     def close(self) -> None:
+        """Kill all that is left, and remove the task's temporary and staged files."""
         self._kill_everything(_HURRIED_CLEAR_S)
         self._control.close()
         shutil.rmtree(self._scratch_dir, ignore_errors=True)
@@ -119,7 +125,7 @@ class WorkerGroup:
         self._staged.remove_unheld()
 
     def _keep_staged(self) -> None:
-        """For the next attempt or run."""
+        """Hold on to the folders that the ranks have staged, for the next attempt or run."""
         for staged in self._staged.folders():
             with contextlib.suppress(OSError):
                 self._holds.take(staged)

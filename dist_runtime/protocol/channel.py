@@ -42,7 +42,10 @@ class Channel(Generic[T]):
         return message
 
     async def receive_within(self, seconds: int) -> T | None:
-        """Also None if the peer is silent: a node that loses power or its link closes no connection."""
+        """`receive`, but also None if the peer is silent for this long.
+
+        A node that loses power or its link closes no connection.
+        """
         receiving = asyncio.create_task(self.receive())
         try:
             # Second by second, so that the time for which SLURM suspends the whole job counts as one.

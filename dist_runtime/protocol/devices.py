@@ -42,7 +42,7 @@ def devices_in(layout: Layout, local_rank: int, visible: int) -> tuple[int, ...]
 
 
 def count_visible() -> int:
-    """For a rank that should have GPUs. With none, torch raises and gives its reason."""
+    """Start CUDA and count the GPUs. With none, torch raises and gives its reason."""
     import torch
 
     torch.cuda.init()
@@ -75,6 +75,7 @@ def narrowed(env: Mapping[str, str], layout: Layout, local_rank: int, *, is_rocm
 
 
 def why_no_gpu() -> str:
+    """Why torch finds no GPU, in words."""
     import torch
 
     if torch.version.cuda is None and torch.version.hip is None:

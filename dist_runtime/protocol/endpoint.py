@@ -9,6 +9,8 @@ from dist_runtime.system import files, network
 
 
 class Endpoint(Struct, frozen=True):
+    """Where a server listens."""
+
     addresses: list[str]  # the likeliest first
     port: int
     token: str = ""  # a secret that admits those who could read the file
@@ -18,9 +20,10 @@ class Endpoint(Struct, frozen=True):
         files.write(path, self, mode=0o600)
 
     def addresses_to_try(self) -> list[str]:
-        """Those that can lead to the server from this machine."""
+        """The addresses that can lead to the server from this machine."""
         return network.addresses_to_try(self.host, self.addresses)
 
 
 def look_up(path: Path) -> Endpoint | None:
+    """The endpoint in this file, or None if it has not been published yet."""
     return files.read_if_present(path, Endpoint)

@@ -65,16 +65,17 @@ OUT_OF_MEMORY = re.compile("out of memory|OutOfMemory|CUDA calloc")
 
 
 def of_exception(error: BaseException) -> Kind:
-    """Its own, or else that of its cause: Hydra, torch.compile and our saves all wrap errors."""
+    """The kind of an error, or else that of its cause: Hydra, torch.compile and our saves wrap errors."""
     return next(filter(None, map(_of_one, causes(error))), "exception")
 
 
 def of_message(text: str) -> Kind | None:
-    """None for a message that we do not know."""
+    """The kind of an error's message, or None if we do not know it."""
     return _first_match(_WAITS, text) or _first_match(_GPU_ERRORS, text)
 
 
 def is_from_a_gpu(error: BaseException) -> bool:
+    """Whether the error or its cause is one of CUDA, HIP or their libraries."""
     return any(
         isinstance(each, RuntimeError) and _first_match(_GPU_ERRORS, str(each)) for each in causes(error)
     )

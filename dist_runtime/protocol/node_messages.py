@@ -32,6 +32,8 @@ class ForkServerConfig(Struct, frozen=True):
 
 
 class AttemptId(Struct, frozen=True):
+    """A run's index in its sweep, and the attempt's number in that run."""
+
     run: int
     number: int
 

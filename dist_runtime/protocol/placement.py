@@ -12,6 +12,8 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Placement:
+    """A rank's place in its world."""
+
     rank: int = 0
     local_rank: int = 0
     node_rank: int = 0
@@ -42,6 +44,7 @@ RANK_VARIABLES = frozenset(torchrun_environment(Placement(), "", 0))
 
 
 def detect(env: Mapping[str, str]) -> Placement:
+    """This process's place, from the variables of torchrun, submitit or srun. With none it is alone."""
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
             place = _from_torchrun(env)
@@ -61,12 +64,16 @@ def detect(env: Mapping[str, str]) -> Placement:
 
 
 def in_parallel_step(env: Mapping[str, str]) -> bool:
-    """salloc, a batch script and `srun --pty` set SLURM_NTASKS too, yet run one process."""
+    """Whether srun has started this process as one of a step's tasks.
+
+    salloc, a batch script and `srun --pty` set SLURM_NTASKS too, yet run one process.
+    """
     step = int(env.get("SLURM_STEP_ID", _FIRST_SPECIAL_STEP))
     return 0 <= step < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in env
 
 
 def step_hosts(env: Mapping[str, str]) -> list[str]:
+    """The nodes of this SLURM step."""
     return expand_hosts(env.get("SLURM_STEP_NODELIST", ""))
 
 

@@ -26,12 +26,15 @@ _UNKNOWN = -1
 
 
 class ProgressCounters:
+    """A rank's steps and saves so far. The rank writes them, and its supervisor reads them."""
+
     def __init__(self, fd: int = -1) -> None:
         self._cells = memoryview(mmap.mmap(fd, SIZE)).cast("q")
         self._counting = threading.Lock()
         self._own_beats = 0  # reading the cell back would take a tenth of a boundary's time
 
     def beat(self, step: int | None) -> None:
+        """Count a step boundary."""
         cells = self._cells
         cells[_STEP] = _UNKNOWN if step is None else step
         cells[_LAST_NS] = time.time_ns()
@@ -40,7 +43,7 @@ class ProgressCounters:
         cells[_BEATS] = self._own_beats = self._own_beats + 1
 
     def keep_alive(self) -> None:
-        """Work between two steps, such as a batch of validation, that shows there is no hang."""
+        """Show that there is no hang, in work between two steps such as a batch of validation."""
         if self._own_beats:
             self._cells[_BEATS] = self._own_beats = self._own_beats + 1
 
@@ -48,6 +51,7 @@ class ProgressCounters:
         self._cells[_STEP] = step
 
     def count_saving(self, seconds: float) -> None:
+        """Add to the time for which saves have held up training."""
         cells = self._cells
         if cells[_SAVED_AT_BEAT] != cells[_BEATS]:
             cells[_SAVED_AT_BEAT], cells[_LAST_SAVING_NS] = cells[_BEATS], 0
@@ -56,7 +60,7 @@ class ProgressCounters:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """Around slow work of ours, which is no hang. Not around waiting for a rank, which may be one."""
+        """Mark slow work of ours, which is no hang. Not for a wait on another rank, which may be one."""
         with self._counting:
             self._cells[_BUSY] += 1
         try:
@@ -73,7 +77,7 @@ class ProgressCounters:
         self._cells[_PID] = os.getpid()
 
     def note_stderr_size(self) -> None:
-        """What a log holds by now is from earlier attempts."""
+        """Note where this attempt's part of the rank's log begins."""
         self._cells[_STDERR_SIZE] = os.fstat(2).st_size
 
     @property
@@ -82,7 +86,7 @@ class ProgressCounters:
 
     @property
     def pid(self) -> int | None:
-        """Known from the moment that asking for a dump is safe."""
+        """The rank's process id, from the moment that asking it for a dump is safe."""
         return self._cells[_PID] or None
 
     @property

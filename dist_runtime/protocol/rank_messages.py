@@ -52,6 +52,8 @@ class Quit(Struct, frozen=True, tag=True):
 
 
 class Failed(Struct, frozen=True, tag=True):
+    """The rank has raised an exception, or could not be started."""
+
     failure: Failure
 
 
@@ -62,6 +64,8 @@ class Listening(Struct, frozen=True, tag=True):
 
 
 class Saved(Struct, frozen=True, tag=True):
+    """A checkpoint of this step is committed. None if the app has saved without telling its step."""
+
     step: int | None
 
 
@@ -100,7 +104,7 @@ class Quiet(Struct, frozen=True, tag=True):
 
 
 class Exited(Struct, frozen=True, tag=True):
-    """Written by the fork server on the rank's link, so that it follows all that the rank said."""
+    """The rank's process has ended. The fork server writes this on the link, after all that the rank said."""
 
     status: int
     last_words: str = ""

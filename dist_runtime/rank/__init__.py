@@ -1,1 +1,1 @@
-"""What runs inside the user's process."""
+"""The library that the user's code calls: `init`, `should_stop`, `stage` and `Checkpointer`."""

@@ -34,6 +34,8 @@ class UnequalCalls(RuntimeError):
 
 
 class Agreement:
+    """One rank's part in agreeing on the step at which all save or stop."""
+
     def __init__(self, store: dist.Store, rank: int, world_size: int, patience_s: float = 10) -> None:
         self.calls = 0
         self.must_stop = False
@@ -57,7 +59,7 @@ class Agreement:
             self._thread.start()
 
     def boundary(self) -> None:
-        """Afterwards, `must_stop` and `must_save` are the same as on every other rank at this call."""
+        """Pass a step boundary. `must_stop` and `must_save` are then the same on every rank."""
         # The thread raises the flag and then reads the count, so one of us sees the other's write.
         self.calls += 1
         if self._needs_attention:
@@ -65,19 +67,24 @@ class Agreement:
                 self._attend()
 
     def want_stop(self) -> None:
-        """Safe in a signal handler. The round opens at the next boundary, or with `propose`."""
+        """Ask for a stop.
+
+        The round opens at the next boundary, or with `propose`. Safe in a signal handler.
+        """
         self._wants_stop = self._needs_attention = True
 
     def want_save(self) -> None:
+        """Ask for a save. The round opens at the next boundary."""
         self._wants_save = self._needs_attention = True
 
     def propose(self) -> None:
+        """Open a round now, from any thread."""
         if self._wants_stop:
             self._store.set("stop", "")
         self._store.set(f"{self._round}/open", "")
 
     def close(self) -> None:
-        """This rank will pass no more boundaries, so nobody should wait for it."""
+        """Tell the other ranks not to wait for this one, which will pass no more boundaries."""
         with contextlib.suppress(dist.DistError):
             self._store.set("ended", "")
             current = self._round

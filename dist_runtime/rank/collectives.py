@@ -34,7 +34,7 @@ _through_the_store: dict[str, GroupProgress] = {}
 
 @contextlib.contextmanager
 def joining(operation: str, size: int) -> Iterator[None]:
-    """Around an exchange of our own that needs all `size` ranks, so that it counts as a collective too."""
+    """Count an exchange of our own that needs all `size` ranks as a collective."""
     key = _key(operation, size)
     before = _through_the_store.get(key, GroupProgress(size, 0))
     _through_the_store[key] = GroupProgress(size, before.joined + 1, operation, is_ours=True)
@@ -45,6 +45,8 @@ def joining(operation: str, size: int) -> Iterator[None]:
 
 
 def report_when_quiet(send: Callable[[Quiet], None], describe: Callable[[Exception], Failure]) -> None:
+    """Start the thread that reports this rank's collectives whenever it stands still."""
+
     def watch() -> None:
         position: object = None
         reported = None
@@ -62,7 +64,7 @@ def report_when_quiet(send: Callable[[Quiet], None], describe: Callable[[Excepti
 
 
 def look() -> Collectives | None:
-    """None if torch does not tell."""
+    """This rank's collectives as they are now, or None if torch does not tell."""
     try:
         return _look()
     except Exception:  # these are private parts of torch, read while the app may be taking them down
@@ -70,7 +72,7 @@ def look() -> Collectives | None:
 
 
 def _position() -> object:
-    """It changes with each step and each collective, and costs next to nothing."""
+    """A cheap value that changes with each step and each collective."""
     with contextlib.suppress(Exception):
         return progress.own.beats, dict(_through_the_store), _live_nccl_groups()
     return None

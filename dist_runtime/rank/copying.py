@@ -23,7 +23,7 @@ _CHUNK = 8 * 2**20
 
 @dataclass
 class _Listing:
-    """By paths below the source; the source itself is the empty one."""
+    """What there is to copy, by paths below the source. The source itself is the empty path."""
 
     folders: list[str] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
@@ -31,7 +31,10 @@ class _Listing:
 
 
 def copy(source: Path, target: Path, disk: Path) -> None:
-    """Links are followed: they would lead back to the shared file system, or nowhere."""
+    """Copy a file or folder, if it fits on `disk`.
+
+    Links are followed: they would lead back to the shared file system, or nowhere.
+    """
     started, listing = time.monotonic(), _Listing()
     _list(str(source), "", listing, frozenset())
     _check_room(source, disk, listing)

@@ -19,18 +19,22 @@ def identity() -> object:
 
 
 def output_dir() -> Path:
-    """As this rank knows it. Without a supervisor, another rank's may differ."""
+    """The run's folder as this rank knows it. Without a supervisor, another rank's may differ."""
     if supervisor := link.current():
         return supervisor.assignment.output_dir
     return Path(HydraConfig.get().runtime.output_dir) if HydraConfig.initialized() else Path.cwd()
 
 
 def original_cwd() -> Path:
+    """The folder that the command was started in."""
     return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
 
 
 def refuse_ignored_launcher() -> None:
-    """Without -m, Hydra drops the launcher in silence and the app trains on the login node."""
+    """Raise if our launcher is named without -m.
+
+    Without -m, Hydra drops the launcher in silence and the app trains on the login node.
+    """
     if link.current() is not None or not HydraConfig.initialized():
         return
     hydra = HydraConfig.get()
@@ -46,7 +50,10 @@ def refuse_ignored_launcher() -> None:
 
 
 def log_to_own_file(run_dir: Path, rank: int) -> None:
-    """Where no supervisor stands between, Hydra has pointed every rank at the same log file."""
+    """Give this rank a log file of its own.
+
+    Where no supervisor stands between, Hydra has pointed every rank at the same log file.
+    """
     root = logging.getLogger()
     shared = [handler for handler in root.handlers if isinstance(handler, logging.FileHandler)]
     if not shared or not HydraConfig.initialized():

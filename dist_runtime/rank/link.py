@@ -13,6 +13,8 @@ from dist_runtime.system import files, leases, processes
 
 
 class Link:
+    """Receives a rank's assignment and the order to stop, and sends its reports."""
+
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self._pid = os.getpid()
@@ -32,7 +34,7 @@ class Link:
 
     @property
     def is_ours(self) -> bool:
-        """False in a process that the rank forked."""
+        """Whether this is the rank itself, and not a process that it forked."""
         return os.getpid() == self._pid
 
     def send(self, report: Report) -> None:
@@ -68,10 +70,12 @@ _link: Link | None = None
 
 
 def open_link(fd: int) -> Link:
+    """Make this process's link, from the descriptor that the fork server gave it."""
     global _link
     _link = Link(fd)
     return _link
 
 
 def current() -> Link | None:
+    """This rank's link, or None if it has no supervisor."""
     return _link if _link is not None and _link.is_ours else None

@@ -33,7 +33,7 @@ class _Welcome(Struct, frozen=True):
 
 
 def meet(place: Placement, output_dir: Path, work_dir: Path, timeout: timedelta) -> tuple[dist.Store, Path]:
-    """A store with no keys from any earlier group, and rank 0's output folder."""
+    """Wait for all ranks. Returns a store with no keys from any earlier group, and rank 0's output folder."""
     env = os.environ
     if place.world_size == 1:
         return dist.HashStore(), output_dir

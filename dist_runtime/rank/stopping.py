@@ -36,7 +36,7 @@ def should_stop(step: int | None = None) -> bool:
 
 
 def answer(step: int | None) -> None:
-    """From here on the app is interrupted and not finished, however it leaves."""
+    """Note that the app has been told to stop. It is interrupted and not finished, however it leaves."""
     global _was_answered
     _was_answered = True
     if supervisor := link.current():
@@ -44,12 +44,12 @@ def answer(step: int | None) -> None:
 
 
 def was_answered() -> bool:
-    """The app has been told to stop, so it is not finished when it returns."""
+    """Whether the app has been told to stop."""
     return _was_answered
 
 
 def listen() -> Agreement:
-    """This run's agreement. From the first call on, notices are ours to answer."""
+    """This run's agreement. The first call starts the handling of stop signals."""
     global _agreement
     if _agreement is None:
         _agreement = Agreement(*stores.of_this_run("agreement"))
@@ -67,7 +67,7 @@ def listen() -> Agreement:
 
 
 def end_run() -> None:
-    """The next run in this process counts its steps from the start."""
+    """Close the agreement, so that the next run in this process counts its steps from the start."""
     global _agreement
     agreement, _agreement = _agreement, None
     if agreement is not None:

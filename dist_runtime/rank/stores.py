@@ -45,6 +45,7 @@ def store_for_a_group(
 def fresh_store(
     hostname: str, port: int, rank: int, world_size: int, timeout: timedelta, use_libuv: bool = True
 ) -> dist.Store:
+    """Unused keys in the store on this port, which rank 0 starts if need be."""
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     key = (os.getpid(), port, serves)
     if key not in _open:
@@ -75,6 +76,7 @@ def append(store: dist.Store, key: str, value: object) -> None:
 
 
 def read_all(store: dist.Store, key: str, kind: type[T]) -> list[T]:
+    """The list that `append` has built under this key."""
     return [files.decode(line, kind) for line in store.get(key).splitlines()] if store.check([key]) else []
 
 
@@ -109,7 +111,10 @@ def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
 
 
 def restarts_under_torchrun() -> int:
-    """Each of torchrun's agents counts only its own failures, so its variable differs between nodes."""
+    """How often torchrun has restarted the ranks.
+
+    Each of torchrun's agents counts only its own failures, so its variable differs between nodes.
+    """
     return (
         _life[os.getpid()] if os.getpid() in _life else int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     )
@@ -129,7 +134,10 @@ def _fresh_keys(store: dist.Store, purpose: str, rank: int, world_size: int) -> 
 
 
 def _agree_on_life(store: dist.Store, rank: int, world_size: int) -> int:
-    """torchrun's store outlives its restarts. Rank 0 numbers this one, and answers each rank by name."""
+    """Agree on the number of this restart, since torchrun's store outlives its restarts.
+
+    Rank 0 chooses it, and answers each rank by name.
+    """
     if rank != 0:
         name = uuid.uuid4().hex
         append(store, "names", name)
@@ -163,7 +171,10 @@ def _refuse_loopback(host: str, world_size: int) -> None:
 
 
 def _await_server(host: str, port: int, timeout: timedelta) -> None:
-    """torch's own retries back off from half a second, which every start would pay."""
+    """Wait until the store's server listens.
+
+    torch's own retries back off from half a second, which every start would pay.
+    """
     for _ in backoff.tries(timeout.total_seconds()):
         try:
             socket.create_connection((host, port), timeout=5).close()
@@ -177,7 +188,7 @@ def _await_server(host: str, port: int, timeout: timedelta) -> None:
 
 
 def _leave(key: tuple[int, int, bool], world_size: int) -> None:
-    """The server outlives a rank 0 that finishes first, by as long as peers may need to finish joining."""
+    """At exit, keep rank 0's server up for a moment, in case other ranks are still joining."""
     pid, _, serves = key
     if pid != os.getpid():
         return

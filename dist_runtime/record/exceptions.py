@@ -17,6 +17,8 @@ MAX_CHAIN = 4
 
 
 class RemoteException(Struct, frozen=True):
+    """An exception's class, message, frames and chain."""
+
     module: str
     name: str
     message: str
@@ -27,6 +29,7 @@ class RemoteException(Struct, frozen=True):
 
 
 def describe(error: BaseException, depth: int = 1) -> RemoteException:
+    """An exception as a `RemoteException`, cut to a bounded size."""
     try:
         message = str(error)[:MAX_MESSAGE]
     except Exception:

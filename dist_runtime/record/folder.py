@@ -16,6 +16,8 @@ LOGS_NAME = "logs"
 
 @dataclass(frozen=True)
 class RunRecord:
+    """One run's folder in the record."""
+
     path: Path
 
     @property
@@ -35,7 +37,10 @@ class RunRecord:
         files.write(self.path / "status.json", status)
 
     def claim(self, plan: int, job_id: str) -> str:
-        """The first job to ask has the run. A second one exists only if SLURM took a batch that it denied."""
+        """Claim the run for a job, and return the job that has it: the first to ask.
+
+        A second one exists only if SLURM took a batch that it denied.
+        """
         link = self.path / f"owner-{plan}"
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
@@ -47,7 +52,7 @@ class RunRecord:
         return os.readlink(link) if link.is_symlink() else None
 
     def claim_closing(self, life: str) -> bool:
-        """True for one caller only, who then says how this life of the job ends and what follows it."""
+        """Claim the right to say how this life of the job ends. True for one caller only."""
         return self._mark(f"closed-{life}")
 
     def is_closed(self, life: str) -> bool:
@@ -83,6 +88,8 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class SweepRecord:
+    """The record of a sweep: `.dist` in its folder."""
+
     sweep_dir: Path
 
     @property
@@ -129,7 +136,7 @@ class SweepRecord:
         return files.read_versioned(self.sweep_file, Sweep, FORMAT)
 
     def add_plan(self, plan: Plan) -> bool:
-        """False if another process has taken the plan's number."""
+        """Write a plan. False if another process has taken its number."""
         try:
             files.write(self.plan_file(plan.number), plan, exclusive=True)
         except FileExistsError:

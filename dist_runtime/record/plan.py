@@ -29,6 +29,8 @@ class Pickled(Struct, frozen=True, tag="pickled"):
 
 
 class Sweep(Struct, frozen=True):
+    """What is the same for all runs of a sweep: how to reach the app and its configs."""
+
     format: int
     id: str
     created: float
@@ -60,6 +62,8 @@ class Code(Struct, frozen=True):
 
 
 class Layout(Struct, frozen=True):
+    """How a run is divided into tasks, ranks and GPUs."""
+
     nodes: int
     tasks_per_node: int
     ranks_per_task: int
@@ -107,6 +111,8 @@ class CachedValue(Struct, frozen=True):
 
 
 class Run(Struct, frozen=True):
+    """One configuration of a sweep, and its folder."""
+
     index: int
     overrides: list[str]
     sweep_dir: str

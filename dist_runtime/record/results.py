@@ -29,7 +29,7 @@ class _ByValue(cloudpickle.Pickler):
 
 
 def _reduce_on_cpu(value: Any) -> Any:
-    """The login node has no GPU to load a tensor onto. None for a value that is no such tensor."""
+    """Reduce a tensor so that it loads on the login node, which has no GPU. None for other values."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor) or type(value) is torch.nn.Parameter:
         return None  # a Parameter's data comes here next
@@ -41,7 +41,7 @@ def _reduce_on_cpu(value: Any) -> Any:
 
 
 def _whole_of(dtensor: Any) -> Any:
-    """Only rank 0 is here, so there can be no collective to gather it."""
+    """A replicated DTensor's data. Only rank 0 is here, so no collective can gather a sharded one."""
     if dtensor.device_mesh.size() > 1 and not all(how.is_replicate() for how in dtensor.placements):
         raise ValueError(
             "it holds a DTensor of which rank 0 has only a part; call its full_tensor() on all ranks"
@@ -50,6 +50,7 @@ def _whole_of(dtensor: Any) -> Any:
 
 
 def write_result(path: Path, value: object) -> None:
+    """Pickle a run's return value, with its tensors on the CPU."""
     try:
         # By reference first, so that a class from the script is the same class on the login node.
         _ByReference(buffer := io.BytesIO()).dump(value)
@@ -59,6 +60,7 @@ def write_result(path: Path, value: object) -> None:
 
 
 def read_result(path: Path) -> object:
+    """Load a run's return value. This runs pickle."""
     return pickle.loads(files.read_bytes(path))
 
 

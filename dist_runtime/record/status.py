@@ -18,11 +18,13 @@ Kind = Literal[
     "lost",  # a supervisor is gone or silent, or never came
     "gpus",  # the node cannot use them
     "setup",  # no other attempt could do better
-    "echo",  # it reads like the fallout of a failure elsewhere
+    "echo",  # a secondary failure: it reads as if another rank's had caused it
 ]
 
 
 class Failure(Struct, frozen=True):
+    """What went wrong, and on which rank and host."""
+
     host: str
     what: str
     kind: Kind
@@ -53,6 +55,8 @@ class Steps(Struct, frozen=True):
 
 
 class Attempt(Struct, frozen=True):
+    """One life of a run's ranks."""
+
     plan: int
     job_id: str
     hosts: list[str]
@@ -78,6 +82,8 @@ class Attempt(Struct, frozen=True):
 
 
 class RunStatus(Struct, frozen=True):
+    """The content of a run's `status.json`."""
+
     format: int
     state: State
     plan: int

@@ -21,6 +21,7 @@ class SlurmError(RuntimeError):
 
 
 def run(*command: str, timeout_s: float | None = 60) -> str:
+    """Run one of SLURM's commands outside any job's environment. Returns its output, or raises SlurmError."""
     # A user's SQUEUE_* defaults would filter our jobs out of the answer.
     env = {name: value for name, value in outside_any_job().items() if not name.startswith("SQUEUE_")}
     if command[0] == "squeue":

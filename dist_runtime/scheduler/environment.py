@@ -12,6 +12,7 @@ SITE_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
 
 
 def outside_any_job() -> dict[str, str]:
+    """Our environment, without the variables of a job or rank that we may be running in."""
     in_a_job = "SLURM_JOB_ID" in os.environ
     return {
         name: value

@@ -18,11 +18,13 @@ class Queued:
 
 
 class Scheduler(Protocol):
+    """What the login node asks of a scheduler, besides submitting."""
+
     def pause(self) -> None:
-        """Let the jobs get on for a while."""
+        """Wait for a while, during which jobs make progress."""
 
     def is_due(self) -> bool:
-        """Whether it is polite to ask again."""
+        """Whether enough time has passed to ask the scheduler again."""
 
     def look(self, jobs: Mapping[str, tuple[Batch, Submission]]) -> dict[str, Queued] | None:
         """Those of the jobs that it still knows. None if it does not answer."""
@@ -42,6 +44,8 @@ class AtLimit(Exception):
 
 
 class ArrayTooLong(Exception):
+    """The site takes arrays of at most `most` jobs."""
+
     def __init__(self, most: int) -> None:
         super().__init__(most)
         self.most = most
@@ -75,6 +79,8 @@ class Task:
 
 
 class Job(Protocol):
+    """What a supervisor can learn of its job, and do with it."""
+
     task: Task
     is_foreground: bool  # the launcher shares our terminal and reports for us
 

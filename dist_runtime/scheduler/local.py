@@ -73,7 +73,7 @@ class LocalScheduler(Scheduler):
         return None
 
     def cancel(self, jobs: Mapping[str, Submission]) -> None:
-        """The supervisor finds the mark in the run's record."""
+        """Do nothing: the supervisor finds the mark in the run's record."""
 
 
 def _supervised_jobs() -> set[str | None]:
@@ -101,6 +101,8 @@ def _forwarding_notices(supervisor: subprocess.Popen[bytes]) -> Iterator[set[int
 
 
 class LocalJob:
+    """A job of `dist_local`. It is never requeued, and starts its next attempt by itself."""
+
     is_foreground = True
 
     def __init__(self, env: Mapping[str, str]) -> None:
@@ -127,4 +129,4 @@ class LocalJob:
         return None
 
     def give_way(self, successor: str) -> None:
-        """There never is one."""
+        """Do nothing: a local job never has a successor."""

@@ -19,6 +19,7 @@ STOP_LINES = ['kill -KILL "$dist_relay_pid"; wait "$dist_relay_pid" 2>/dev/null;
 
 
 def start_lines(prefix: Path) -> list[str]:
+    """The lines of the batch script that start the relay."""
     ours = " ".join(f"${{!{start}@}}" for start in (*JOB_PREFIXES, "SQUEUE_"))
     return [
         f'dist_relay={shlex.quote(str(prefix))}"$dist_job"',
@@ -44,6 +45,7 @@ def start_lines(prefix: Path) -> list[str]:
 
 
 def run(folder: Path, command: Sequence[str], timeout_s: float | None) -> str:
+    """Have the relay run a command. Returns its output, or raises SlurmError."""
     ask = folder / f"{uuid.uuid4().hex}.ask"
     files.write_bytes(ask, b"".join(os.fsencode(word) + b"\0" for word in command))
     answers = (_answer(ask, "status") for _ in backoff.tries(timeout_s or _LONGEST_S))

@@ -24,6 +24,8 @@ _SRUN_WAIT_S = 30
 
 @dataclass(frozen=True)
 class Request:
+    """All that goes into a batch script."""
+
     directives: Directives
     logs: LogFolder
     is_array: bool
@@ -41,6 +43,7 @@ def sbatch_arguments(request: Request) -> list[str]:
 
 
 def render(request: Request) -> str:
+    """The batch script, as text."""
     # sbatch reads a setup's own `#SBATCH` lines only above the first command.
     comments = list(itertools.takewhile(lambda line: re.fullmatch("#.*", line), request.setup))
     lines = [
@@ -70,6 +73,7 @@ def render(request: Request) -> str:
 
 
 def encode(request: Request) -> bytes:
+    """The batch script, as the bytes of its file."""
     text = render(request)
     try:
         return os.fsencode(text)

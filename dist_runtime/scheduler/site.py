@@ -9,16 +9,19 @@ from dist_runtime.scheduler import commands
 
 
 def read_config(run: Callable[..., str] = commands.run) -> dict[str, str]:
+    """The settings that `scontrol show config` prints."""
     return dict(re.findall(r"^(\w+) += *(.*)$", run("scontrol", "show", "config"), re.MULTILINE))
 
 
 @functools.cache  # every shape of a sweep, and every batch of a sweeper, is checked against them
 def read_partitions() -> list[dict[str, str]]:
+    """The settings of each partition."""
     lines = commands.run("scontrol", "--oneliner", "show", "partition").splitlines()
     return [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if line.startswith("PartitionName=")]
 
 
 def kinds_of_node(partition: object) -> list[str]:
+    """One line for each kind of node in a partition, or in all."""
     row = "--format=%R: %D nodes with %c CPUs, %m MB, GPUs %G"
     rows = commands.run(
         "sinfo", "--noheader", "--exact", row, *[f"--partition={partition}"] * bool(partition)
@@ -27,14 +30,14 @@ def kinds_of_node(partition: object) -> list[str]:
 
 
 def longest_array(config: Mapping[str, str]) -> int:
-    """1 where arrays are off."""
+    """The most jobs that an array may have, which is 1 where arrays are off."""
     tasks = re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", ""))
     size = int(config.get("MaxArraySize", 1))
     return max(1, min(size, int(tasks[1])) if tasks else size)
 
 
 def longest_job_min(partitions: list[dict[str, str]], asked: str | None) -> float:
-    """In the most generous of the partitions that are asked for, or in the default one."""
+    """The longest time limit among the partitions that are asked for, or that of the default one."""
     chosen = [
         each
         for each in partitions

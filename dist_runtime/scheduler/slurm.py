@@ -28,6 +28,7 @@ _IDS_PER_COMMAND = 1_000
 
 
 def require_slurm() -> None:
+    """Raise UsageError if this machine has no sbatch."""
     if shutil.which("sbatch") is None:
         raise UsageError(
             "There is no SLURM here: sbatch is not on the PATH. Run this on a login node, "
@@ -44,7 +45,7 @@ class SlurmScheduler(Scheduler):
         self._is_unreachable = False
 
     def submit(self, request: script.Request, script_file: Path) -> Submission:
-        """Raises Unreachable if there may be a job all the same, and any other error if there is none."""
+        """Write the script and submit it. After Unreachable a job may exist; after other errors none does."""
         request.logs.base.mkdir(parents=True, exist_ok=True)
         with _as_our_errors(request):
             return commands.submission_in(_sbatch(request, script_file, "--parsable"))
@@ -124,7 +125,10 @@ def _as_our_errors(request: script.Request) -> Iterator[None]:
 
 
 def time_limit_warning(request: script.Request) -> str:
-    """By default SLURM takes such a job, gives it a start time, and leaves it pending for ever."""
+    """A warning if the partition never grants the job's time limit.
+
+    By default SLURM takes such a job, gives it a start time, and leaves it pending for ever.
+    """
     asked, partition = request.directives.get("time"), request.directives.get("partition")
     with contextlib.suppress(commands.SlurmError):
         most = site.longest_job_min(site.read_partitions(), str(partition) if partition else None)

@@ -49,6 +49,8 @@ def parse_view(line: str, restarts_at_start: int) -> JobView:
 
 
 class SlurmJob:
+    """A SLURM job as its own supervisors see it."""
+
     is_foreground = False
 
     def __init__(self, env: Mapping[str, str], tasks_per_node: int, relay_dir: Callable[[str], Path]) -> None:
@@ -72,6 +74,7 @@ class SlurmJob:
         )
 
     def view(self) -> JobView:
+        """Ask the controller what is happening to this job."""
         question = ["squeue", "--noheader", "--states=all", f"--jobs={self.task.job_id}", "-O", _FIELDS]
         try:
             view = parse_view(self._run(*question, timeout_s=15), self._restarts)
@@ -105,7 +108,10 @@ class SlurmJob:
         return chosen
 
     def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str:
-        """Raises Cancelled if the user was quicker, and SlurmError if SLURM takes no job."""
+        """Requeue this job, or else submit a held successor. Returns the id of the job that goes on.
+
+        Raises Cancelled if the user was quicker, and SlurmError if SLURM takes no job.
+        """
         # A requeued job would wait until SLURM gives that node up. 22.05 then also leaks its next GPUs.
         if has_lost_node and self.view().phase == "running":
             try:
@@ -144,7 +150,10 @@ class SlurmJob:
         return job_id if self._array_index is None else f"{job_id}_{self._array_index}"
 
     def _keep_off(self, nodes: str) -> None:
-        """SLURM allows this only while a job is pending, as ours is from the moment of its requeue."""
+        """Exclude nodes from this job.
+
+        SLURM allows this only while a job is pending, as ours is from the moment of its requeue.
+        """
         try:
             self._run("scontrol", "update", f"JobId={self.task.job_id}", f"ExcNodeList={nodes}")
         except commands.SlurmError as error:
@@ -159,7 +168,7 @@ class SlurmJob:
         ]
 
     def _insist(self, *command: str) -> None:
-        """For commands that are safe to repeat: an outage of the controller must not lose the run."""
+        """Run a command that is safe to repeat, until the controller answers."""
         deadline = time.monotonic() + _OUTAGE_S
         while True:
             try:
@@ -179,6 +188,6 @@ class SlurmJob:
 
 
 def _exclusion(batch: Batch, avoided: list[str]) -> str:
-    """SLURM replaces the list, so it must repeat the user's."""
+    """The nodes to exclude. SLURM replaces the list, so this repeats the user's."""
     own = batch.exclude or ""
     return ",".join([*(Path(own).read_text().split() if "/" in own else filter(None, [own])), *avoided])

@@ -15,15 +15,17 @@ log = logging.getLogger(__name__)
 
 
 class _Left(KeyboardInterrupt):
-    """By the signal that is its argument."""
+    """Raised by a signal that ends the wait. Its argument is the signal's number."""
 
 
 def next_commands(sweep_state: SweepState, *verbs: str) -> str:
+    """`dist-sweep` commands for this sweep, one to a line."""
     folder = printable(shlex.quote(str(sweep_state.record.sweep_dir)))
     return "".join(f"\n  dist-sweep {verb} {folder}" for verb in verbs)
 
 
 def farewell(sweep_state: SweepState) -> str:
+    """What goes on without this process, and how to come back to it."""
     views = sweep_state.look(asking=False)
     if not views:
         return "Nothing was submitted."

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class SweepLauncher:
+    """Plans, submits and awaits the runs that a sweeper hands to the launcher plugin."""
+
     def __init__(self, loader: ConfigLoader, task: Task, config: DictConfig, *, is_local: bool) -> None:
         guards.check(*internals.HYDRA)  # here, so that no job waits in the queue only to find that out
         self._task, self._hydra = task, config.hydra
@@ -52,6 +54,7 @@ class SweepLauncher:
         self._code: Code | None = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first_index: int) -> list[JobReturn]:
+        """Handle one call of the sweeper. Returns one result for each run, in order."""
         planned = [
             self._planner.plan(each, index) for index, each in enumerate(job_overrides, start=first_index)
         ]

@@ -68,7 +68,7 @@ def _refuse_unless_safe(sweep_state: SweepState, sweep: Sweep) -> None:
 def _by_code(
     sweep_state: SweepState, views: list[RunState], new_code: bool
 ) -> list[tuple[Code, list[RunState]]]:
-    """A plan has one copy of the code, so runs with different copies need a plan each."""
+    """Divide the runs by their copy of the code, since a plan has only one."""
     found: dict[str | None, tuple[Code, list[RunState]]] = {}
     for view in views:
         code = sweep_state.plans[view.plan].code
@@ -126,7 +126,7 @@ def _todays(sweep_state: SweepState, sweep: Sweep, old: Code) -> Code:
 
 
 def _parse(changes: Sequence[str]) -> dict[str, Any]:
-    """With Hydra's own grammar, so that a key reads as it does on the sweep's command line."""
+    """Parse launcher keys with Hydra's grammar, so that they read as on the sweep's command line."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 

@@ -23,7 +23,7 @@ class RunFailed(CompactHydraException):
 
 
 class RunReturn(JobReturn):
-    """Its configs are composed when they are first read, which few sweepers ever do."""
+    """A `JobReturn` whose configs are composed when they are first read, which few sweepers ever do."""
 
     def __init__(self, planner: Planner, sweep: Sweep, planned: PlannedRun, first_job_id: str) -> None:
         self._planner, self._run, self._first_job_id = planner, planned.run, first_job_id
@@ -60,6 +60,7 @@ class RunReturn(JobReturn):
 
 
 def outcome(record: SweepRecord, view: RunState) -> tuple[JobStatus, object]:
+    """The status of a run that has ended, and its return value or exception."""
     if view.state != "completed":
         return JobStatus.FAILED, _error(view)
     path = record.run(view.index).result_file

@@ -6,6 +6,7 @@ from omegaconf import DictConfig
 
 
 def needs_results(sweeper: DictConfig) -> bool:
+    """Whether the sweeper chooses runs by the results of earlier ones, as any but Hydra's basic one may."""
     # By name: Hydra 1.3's scanner executes plugin modules twice.
     return BasicSweeper.__name__ not in (kind.__name__ for kind in get_class(sweeper._target_).__mro__)
 
@@ -23,6 +24,7 @@ def why_it_stops(sweeper: DictConfig, failed: int, launched: int) -> str:
 
 
 def cost_of_leaving(sweeper: DictConfig) -> str:
+    """A warning if some runs would never be submitted once this process has ended."""
     if needs_results(sweeper) or sweeper.get("max_batch_size"):
         return (
             "The sweeper ends with this process, so the runs that it has not handed over are never submitted."

@@ -22,7 +22,10 @@ _FEED_EVERY_S = 60
 
 
 def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[RunState]:
-    """Returns those runs, or all, once none is live. Meanwhile it submits what the site had no room for."""
+    """Show those runs, or all, until none is live, and return them.
+
+    Meanwhile it submits what the site had no room for.
+    """
     console, sweep_state, is_local = Console(), submitter.sweep_state, submitter.sweep_state.is_local
     # A local run has the terminal to itself.
     is_live = console.is_terminal and sys.stdout.isatty() and not is_local
@@ -54,7 +57,7 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
 
 
 class _Pace:
-    """Ask for room again when jobs have ended, and else seldom: the user's other jobs count too."""
+    """Submits held-back runs when jobs of the sweep have ended, and else seldom: other jobs count too."""
 
     def __init__(self, submitter: Submitter) -> None:
         self._submitter = submitter

@@ -1,1 +1,1 @@
-"""What the machine offers: addresses, ports, processes and SLURM's notation for host lists."""
+"""What the machine offers: files, addresses, ports, processes and memory. It knows nothing of sweeps."""

@@ -23,6 +23,7 @@ class NewerFormat(DamagedRecord):
 
 
 def encode(value: object) -> bytes:
+    """A value as JSON."""
     # Unlike msgspec's encoder, json takes the lone surrogates that stand for a path's non-UTF-8 bytes.
     return json.dumps(msgspec.to_builtins(value)).encode()
 
@@ -36,7 +37,10 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 
 def write_bytes(path: Path, data: bytes, *, mode: int = 0o666, exclusive: bool = False) -> None:
-    """With `exclusive`, all writers but the first get FileExistsError."""
+    """Write a file and rename it into place.
+
+    With `exclusive`, all writers but the first get FileExistsError.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -63,10 +67,12 @@ def _link(draft: Path, path: Path) -> None:
 
 
 def write(path: Path, value: object, *, mode: int = 0o666, exclusive: bool = False) -> None:
+    """`write_bytes` for a value as JSON."""
     write_bytes(path, encode(value), mode=mode, exclusive=exclusive)
 
 
 def read_versioned(path: Path, kind: type[T], newest: int) -> T:
+    """`read` for a file with a `format`. Raises NewerFormat if that is above `newest`."""
     try:
         fields = decode(read_bytes(path), dict)
         if isinstance(found := fields.get("format"), int) and found > newest:
@@ -79,6 +85,7 @@ def read_versioned(path: Path, kind: type[T], newest: int) -> T:
 
 
 def read(path: Path, kind: type[T]) -> T:
+    """Read a JSON file as this kind. Raises DamagedRecord if it holds anything else."""
     try:
         return decode(read_bytes(path), kind)
     except ValueError as error:
@@ -86,6 +93,7 @@ def read(path: Path, kind: type[T]) -> T:
 
 
 def read_if_present(path: Path, kind: type[T]) -> T | None:
+    """`read`, or None if there is no such file."""
     try:
         return read(path, kind)
     except FileNotFoundError:
@@ -93,6 +101,7 @@ def read_if_present(path: Path, kind: type[T]) -> T | None:
 
 
 def read_bytes(path: Path) -> bytes:
+    """Read a file that another machine may have just written."""
     # NFS remembers that a name was missing until its folder is opened again.
     with contextlib.suppress(OSError):
         os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))

@@ -17,12 +17,13 @@ from dist_runtime.system import memory
 
 
 def folder_for(base: Path, job: str) -> Path:
+    """The folder that a job's processes on this node share."""
     return base / f"{_prefix()}{job}"
 
 
 @contextlib.contextmanager
 def locked(folder: Path, how: int) -> Iterator[None]:
-    """Raises FileNotFoundError if the folder is removed meanwhile."""
+    """Hold a `flock` on a folder. Raises FileNotFoundError if it is removed meanwhile."""
     fd, pid = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW), os.getpid()
     try:
         if os.fstat(fd).st_uid != os.geteuid():
@@ -38,6 +39,8 @@ def locked(folder: Path, how: int) -> Iterator[None]:
 
 
 class Holds:
+    """The folders that this process holds."""
+
     def __init__(self) -> None:
         self._folders: set[Path] = set()
         self._locks = contextlib.ExitStack()
@@ -50,13 +53,14 @@ class Holds:
                 self._folders.add(folder)
 
     def release(self) -> None:
-        """The last to let go of a folder removes it."""
+        """Let go of all folders, and remove those that nobody else holds."""
         self._locks.close()
         while self._folders:
             remove_unheld(self._folders.pop().parent)
 
 
 def remove_unheld(base: Path) -> None:
+    """Remove the user's folders in `base` that no process holds."""
     for folder in _folders_in(base):
         with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
             # Renamed first, so that one which is half removed never passes for a whole one.
@@ -64,6 +68,7 @@ def remove_unheld(base: Path) -> None:
 
 
 def await_removals(base: Path) -> None:
+    """Wait until the folders that others are removing are gone."""
     for folder in _folders_in(base):
         with contextlib.suppress(OSError), locked(folder, fcntl.LOCK_SH):
             pass

@@ -75,6 +75,7 @@ class ReservedPort:
 
 
 def reserve_port(choices: range | None = None) -> ReservedPort:
+    """Reserve the first free port among `choices`, or any. Raises StartupError if there is none."""
     for number in choices or [0] * 100:
         with contextlib.ExitStack() as sockets, contextlib.suppress(OSError):
             tcp = sockets.enter_context(socket.socket())

@@ -45,11 +45,15 @@ def signal_mask(how: int, signals: Iterable[int]) -> Iterator[None]:
 
 
 def signal_on_parent_death(number: int) -> None:
+    """Have the kernel send this process a signal when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def signal_main_thread(pid: int, number: int) -> None:
-    """Any thread may take a process's signal, and the main one would meanwhile run on."""
+    """Signal a process's main thread.
+
+    Any thread may take a process's signal, and the main one would meanwhile run on.
+    """
     libc = ctypes.CDLL(None)
     if hasattr(libc, "tgkill"):  # from glibc 2.30
         libc.tgkill(pid, pid, int(number))
@@ -58,7 +62,7 @@ def signal_main_thread(pid: int, number: int) -> None:
 
 
 def allow_open_files(count: int) -> None:
-    """Besides the usual ones. Most shells allow only 1,024, and SLURM hands that on to the job."""
+    """Raise the limit on open files by `count`. Most shells allow only 1,024, and SLURM hands that on."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, count + 1024)), hard))
 

@@ -18,6 +18,7 @@ _ASK_FOR_GPUS = "This run has no GPUs. Set hydra.launcher.gpus_per_node, or use 
 
 
 def describe_failure(error: BaseException, rank: int, *, has_gpus: bool = True) -> Failure:
+    """An exception as a `Failure`, with its kind and, where we know one, its cure."""
     error = error.with_traceback(_from_the_app(error))
     remote = exceptions.describe(error)
     text = "".join(traceback.format_exception(error))

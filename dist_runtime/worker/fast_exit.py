@@ -18,12 +18,13 @@ _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
 
 def leave_libraries_standing() -> None:
+    """Have this process exit without clearing the modules of torch and NumPy."""
     # atexit lets go of its arguments after the last handler, and any of those may still need torch.
     atexit.register(id, _AfterAllHandlers())
 
 
 def skip_c_handlers() -> None:
-    """For an interrupted rank alone, which has saved and could be killed at any instant.
+    """Have this process skip C's exit handlers. Only for a rank that has saved, and could be killed anyway.
 
     They run from the latest to the earliest, so one that is `_exit` cuts off all before it.
     """

@@ -26,6 +26,7 @@ from dist_runtime.worker import main as rank_main
 
 
 def main() -> NoReturn:
+    """Preload, check the GPUs and serve the supervisor. A forked rank goes on from here."""
     config = files.decode(os.fsencode(sys.argv[1]), ForkServerConfig)
     processes.adopt_orphans()
     problem = _preload(config)
@@ -80,7 +81,7 @@ class _ForkServer:
         self._check_gpus()
 
     def serve(self) -> int:
-        """Returns only in a new rank, with its link."""
+        """Obey the supervisor. It returns only in a new rank, with that rank's link."""
         woken, wake = socket.socketpair()
         wake.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)

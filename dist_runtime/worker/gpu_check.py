@@ -27,16 +27,19 @@ _CURE = "Install a torch that suits the node's GPUs and driver, or set hydra.lau
 
 
 class Finding(Struct, frozen=True):
+    """What the check has found: a problem, or else where the GPUs are."""
+
     problem: Failure | None = None
     near_cpus: list[list[int]] = []  # for each of the task's ranks, those nearest its GPUs
 
 
 def timeout_s(rendezvous_timeout_s: int) -> float:
-    """For the driver's start, and then for each GPU."""
+    """How long the driver's start may take, and then the opening of each GPU."""
     return max(20, rendezvous_timeout_s / 4)
 
 
 def check(layout: Layout, local_ranks: list[int], patience_s: float) -> Finding:
+    """Try the GPUs of these ranks."""
     if layout.device != "cuda":
         return Finding()
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -66,7 +69,7 @@ def check(layout: Layout, local_ranks: list[int], patience_s: float) -> Finding:
 
 
 def _ends_within(pid: int, timeout_s: float) -> bool:
-    """A GPU in exclusive mode takes one process at a time, so the ranks must wait for that."""
+    """Wait for the child to end, since a GPU in exclusive mode takes one process at a time."""
     try:
         psutil.Process(pid).wait(timeout_s)
     except psutil.TimeoutExpired:

@@ -22,10 +22,12 @@ from dist_runtime.worker.outcome import Outcome
 
 
 def main() -> NoReturn:
+    """Start a rank in a fresh interpreter, as with `preload=false`."""
     run(int(sys.argv[1]))
 
 
 def run(link_fd: int) -> NoReturn:
+    """Be a rank: take the assignment from this link, run the task, and exit."""
     link = open_link(link_fd)
     progress_fd, stacks_fd = link.probe_fds
     progress.own = progress.ProgressCounters(progress_fd)
@@ -64,7 +66,7 @@ def _prepare_process(link: Link) -> None:
 
 
 def _redirect_output(assignment: Assignment) -> None:
-    """As descriptors, to catch C code too."""
+    """Send stdout and stderr to the rank's own log, if it has one. This catches C code too."""
     path = folder.rank_log(assignment.output_dir, assignment.rank)
     path.parent.mkdir(parents=True, exist_ok=True)  # NCCL's flight recorder writes there too
     if not assignment.has_own_log:
@@ -75,14 +77,20 @@ def _redirect_output(assignment: Assignment) -> None:
 
 
 def _relay_native_stderr(relay_fd: int) -> None:
-    """Python keeps the terminal itself, for progress bars and for the order of its output."""
+    """Send what C code writes to stderr through the supervisor.
+
+    Python keeps the terminal itself, for progress bars and for the order of its output.
+    """
     stream = io.FileIO(os.dup(2), "w")
     sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, sys.stderr.errors, write_through=True)
     os.dup2(relay_fd, 2)
 
 
 def _reseed() -> None:
-    """Forked ranks would all draw the fork server's numbers. Python's own generator reseeds by itself."""
+    """Seed NumPy and torch afresh.
+
+    Forked ranks would all draw the fork server's numbers. Python's own generator reseeds by itself.
+    """
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:

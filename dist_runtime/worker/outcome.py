@@ -12,6 +12,8 @@ from dist_runtime.worker.failures import describe_failure
 
 
 class Outcome:
+    """Reports the first way in which the rank ends, and gives the exit status for it."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._told: Finished | Failed | Stopped | None = None

@@ -32,6 +32,7 @@ class Unsafe(Exception):
 
 
 def preload(modules: list[str], import_root: str | None, code: Code) -> None:
+    """Import torch and these modules. Raises Unsafe for one that would break a forked rank."""
     gc.disable()
     for name in _ALWAYS:
         importlib.import_module(name)
@@ -48,7 +49,10 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
 
 
 def _warm_up_parsers() -> None:
-    """ANTLR builds its tables as it parses, which would be a fifth of each rank's start."""
+    """Run Hydra's parsers once.
+
+    ANTLR builds its tables as it parses, which would be a fifth of each rank's start.
+    """
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from omegaconf import OmegaConf
 

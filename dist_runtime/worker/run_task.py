@@ -18,7 +18,10 @@ from dist_runtime.worker.outcome import Outcome
 
 
 def run_task(task: Task, assignment: Assignment, outcome: Outcome) -> NoReturn:
-    """Ends in SystemExit, so that what follows the `@hydra.main` call runs on the login node only."""
+    """Run the task as a Hydra job, report how it went, and exit.
+
+    So what follows the `@hydra.main` call runs on the login node only.
+    """
     try:
         value = _run_job(_reporting(task, outcome), assignment)
         if not outcome.is_settled:
@@ -88,7 +91,7 @@ def _call(task: Task, config: Any) -> Any:
 
 
 def _is_from_a_handler(leaving: SystemExit) -> bool:
-    """The app has taken SIGTERM over from us, and answers it by exiting as if it had finished."""
+    """Whether this exit comes from the app's own SIGTERM handler, and so only looks like a finish."""
     handler = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
     return any(frame.f_code is handler for frame, _ in traceback.walk_tb(leaving.__traceback__))
 
@@ -106,7 +109,7 @@ def _store_result(assignment: Assignment, value: object) -> None:
 
 
 def _leave_group() -> None:
-    """A group that is still up as the interpreter exits can abort it."""
+    """Destroy the process group, which can abort the interpreter's exit if it is still up."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():
         distributed.destroy_process_group()

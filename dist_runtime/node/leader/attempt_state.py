@@ -29,12 +29,14 @@ _FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.
 
 @dataclass
 class AttemptState:
+    """Collects the ranks' reports, the signals and the lost nodes, and works out the root cause."""
+
     world_size: int
     finished: set[int] = field(default_factory=set)
     stopped: set[int] = field(default_factory=set)
     exited: set[int] = field(default_factory=set)
     failures: list[Failure] = field(default_factory=list)  # as they arrived: nodes' clocks need not agree
-    # So that no report has us search them all: their ranks, and the first that is no echo.
+    # So that no report makes us search that list: their ranks, and the first that is not secondary.
     _failed: set[int | None] = field(default_factory=set, init=False)
     _first_own: Failure | None = field(default=None, init=False)
     signals: dict[int, Failure] = field(default_factory=dict)  # each as it reads if SLURM did not send it
@@ -53,6 +55,7 @@ class AttemptState:
     saved_blind: bool = False
 
     def hear(self, rank: int, host: str, report: Report, step: int | None = None) -> None:
+        """Take in one report of a rank."""
         self._hosts[rank] = host
         match report:
             case Finished(result):
@@ -84,11 +87,13 @@ class AttemptState:
             self._first_own = failure
 
     def signalled(self, number: int, host: str, rank: int | None = None) -> None:
+        """Note a signal to a supervisor or, with `rank`, to a rank."""
         what = f"was sent {signal.Signals(number).name}, though SLURM is not ending the job"
         if number not in self.signals or rank is None:
             self.signals[number] = Failure(host, what, "kill", rank)
 
     def lose(self, host: str, what: str) -> None:
+        """Note that a node's supervisor is gone, or cannot go on."""
         self.lost.append(Failure(host, what, "lost"))
 
     @property
@@ -99,12 +104,12 @@ class AttemptState:
 
     @property
     def has_notice(self) -> bool:
-        """A supervisor was signalled, and not just a rank."""
+        """Whether a supervisor was signalled, and not just a rank."""
         return any(sent.rank is None for sent in self.signals.values())
 
     @property
     def cause(self) -> Failure | None:
-        """The first failure that did not follow from another."""
+        """The root cause: the first failure that did not follow from another."""
         own = self._first_own
         # The loss of a node is noticed late, and all but the app's own exceptions may come from it.
         if self.lost and not (own and own.kind == "exception"):
@@ -113,7 +118,7 @@ class AttemptState:
 
     @property
     def is_over(self) -> bool:
-        """Nothing is left that is worth waiting for."""
+        """Whether nothing is left that is worth waiting for."""
         cause = self.cause
         if self.lost or self.hang:
             return True

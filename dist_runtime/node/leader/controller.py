@@ -69,7 +69,9 @@ class JobController:
     @property
     def exit_status(self) -> int:
         states = {writer.status.state for writer in self._all}
-        return 0 if states == {"completed"} else 1 if "failed" in states else os.EX_TEMPFAIL
+        if states == {"completed"}:
+            return 0
+        return 1 if "failed" in states else os.EX_TEMPFAIL
 
     def conclude(self, state: AttemptState) -> int | None:
         """Close the first run's attempt. Returns the job's exit status, or None for another attempt here."""

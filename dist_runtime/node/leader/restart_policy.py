@@ -29,6 +29,8 @@ _MISHAPS: dict[EndedBy | None, str] = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """A run's next state, and the reason for it."""
+
     state: State  # "pending" to go on
     reason: str = ""
 

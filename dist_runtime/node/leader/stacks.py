@@ -36,7 +36,7 @@ class _Group:
 
     @property
     def oddness(self) -> tuple[object, ...]:
-        """The lowest is the likeliest to hold up the rest."""
+        """A sort key. The group with the lowest is the likeliest to hold up the rest."""
         is_mute = self.stacks[0].was_stopped or not self.frames
         fewest_steps = min(stack.beats for stack in self.stacks)
         return not is_mute, self.is_waiting, not self.missed, len(self.stacks), fewest_steps
@@ -56,7 +56,10 @@ class _Group:
 
 
 def odd_one_out(stacks: list[Stack], quiet: Mapping[int, Collectives] = {}) -> Failure:
-    """ "rank 5 on node02 is in load_batch, data.py:41; 7 ranks wait in all_reduce", with its stack."""
+    """The rank that holds up the others, as a failure with its stack.
+
+    It reads like "rank 5 on node02 is in load_batch, data.py:41; 7 ranks wait in all_reduce".
+    """
     odd, *others = _grouped(stacks, quiet)
     first = min(odd.stacks, key=lambda stack: (stack.beats, stack.rank))
     what = odd.doing(plural=False)
@@ -71,6 +74,7 @@ def odd_one_out(stacks: list[Stack], quiet: Mapping[int, Collectives] = {}) -> F
 
 
 def full_report(stacks: list[Stack], quiet: Mapping[int, Collectives] = {}) -> str:
+    """The text of a stacks file: the headline, and then each distinct stack with its ranks."""
     parts = [odd_one_out(stacks, quiet).headline]
     for group in _grouped(stacks, quiet):
         first, hosts = group.stacks[0], ", ".join(dict.fromkeys(stack.host for stack in group.stacks))
@@ -86,7 +90,7 @@ def of_exception(failure: Failure) -> Stack:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """ "ranks 0-2, 5" """
+    """Ranks in brief, as in "ranks 0-2, 5"."""
     spans: list[list[int]] = []
     for rank in sorted(ranks):
         if spans and spans[-1][-1] == rank - 1:
@@ -110,7 +114,7 @@ def _grouped(stacks: list[Stack], quiet: Mapping[int, Collectives]) -> list[_Gro
 
 
 def _main_thread(text: str) -> tuple[Frame, ...]:
-    """Down to the task function. faulthandler lists the oldest thread last."""
+    """The main thread's frames, down to the task function. faulthandler lists that thread last."""
     frames = [
         (file, int(line), name) for file, line, name in _FRAME.findall(text.split("most recent call")[-1])
     ]

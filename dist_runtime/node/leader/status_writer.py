@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class StatusWriter:
+    """Keeps one run's status in memory, and writes it while this job has the run."""
+
     def __init__(self, context: JobContext, run: Run, may_write: Callable[[], bool]) -> None:
         self._context, self._task, self._plan, self._may_write = (
             context,
@@ -44,7 +46,7 @@ class StatusWriter:
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Those that count against the budgets, which `resume` renews."""
+        """The attempts that count against the budgets, which `resume` renews."""
         return [attempt for attempt in self.status.attempts if attempt.plan == self._plan]
 
     @property
@@ -57,16 +59,21 @@ class StatusWriter:
 
     @property
     def is_ours(self) -> bool:
-        """SLURM can start a job again after it has finished, or has handed its run to a successor."""
+        """Whether this job has the run to do.
+
+        SLURM can start a job again after it has finished, or has handed its run to a successor.
+        """
         status = self.status
         return not status.is_finished and (status.plan, status.job_id) == (self._plan, self._task.job_id)
 
     def is_cancelled(self) -> bool:
+        """Whether `dist-sweep cancel` or `resume` has taken the run from this job."""
         with contextlib.suppress(OSError):
             return self.record.is_cancelled(self._plan)
         return False
 
     def open_attempt(self) -> None:
+        """Put a new attempt on record as running."""
         # An attempt that nobody closed was killed by SLURM, or went down with all of its nodes.
         earlier = [
             seen if seen.ended_by else replace(seen, ended_by=seen.announced_end or "node_failure")
@@ -81,7 +88,7 @@ class StatusWriter:
             self.write()
 
     def recall(self, state: AttemptState) -> None:
-        """Tell a tally what a leader that is gone had noted. If it had no attempt open, begin one."""
+        """Fill `state` with what a leader that is gone had noted. If it had no attempt open, begin one."""
         if not self.is_open:
             self.status = replace(self.status, attempts=[*self.status.attempts, self._new_attempt()])
         last = self.status.attempts[-1]
@@ -89,7 +96,7 @@ class StatusWriter:
         state.lost = [never_arrived(host) for host in last.lost_hosts] or state.lost
 
     def end_attempt(self, state: AttemptState, view: JobView) -> restart_policy.Verdict:
-        """It goes on record with the next `write`."""
+        """Close the open attempt and decide what follows for the run. The next `write` records both."""
         state.is_cancelled = state.is_cancelled or self.is_cancelled()
         ended_by, failure = restart_policy.what_ended(
             state, view, is_foreground=self._context.job.is_foreground
@@ -113,8 +120,9 @@ class StatusWriter:
         return follows
 
     def tell(self, outlook: str) -> None:
+        """Log how the last attempt ended and what comes next, and add a failure to `failure.log`."""
         attempt, status = self.status.attempts[-1], self.status
-        # An attended run's last failure is for the launcher to show.
+        # In the foreground, the launcher shows a run's last failure itself.
         if attempt.account and (status.is_live or not self._context.job.is_foreground):
             log.error("%s", attempt.account)
         if attempt.failure is not None:
@@ -131,6 +139,7 @@ class StatusWriter:
             )
 
     def write(self, **changes: object) -> None:
+        """Change the status, and write it unless another process has taken the run over."""
         self.status = replace(self.status, **changes)
         if self._may_write() and not self._is_resumed_elsewhere():
             self.record.write_status(self.status)

@@ -10,6 +10,8 @@ _TIMES_THE_LONGEST_STEP = 10
 
 
 class Watchdog:
+    """Times the silence since the last step of any rank."""
+
     def __init__(self, hang_timeout_s: float | None) -> None:
         self.silence_s = self._idle_s = 0.0
         self._timeout_s = hang_timeout_s
@@ -18,6 +20,7 @@ class Watchdog:
         self._has_warned = False
 
     def tick(self, elapsed_s: float, latest: Collection[Heartbeat]) -> Literal["warn", "hang"] | None:
+        """Count time, given each task's latest heartbeat. Returns the alarm that is due, if any."""
         beats = sum(beat.steps_passed for beat in latest)
         if beats != self._beats:
             self._longest_s = max(self._longest_s, self.silence_s)

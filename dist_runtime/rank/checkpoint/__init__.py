@@ -1,5 +1,6 @@
-"""`Checkpointer`, on `torch.distributed.checkpoint`. docs/checkpoints.md describes the format.
+"""Saving and restoring a run's state. docs/checkpoints.md describes the format.
 
-Ranks coordinate through the store and not a process group, so a save in the background neither
-interleaves with the app's collectives nor fails when the app destroys its group.
+`manager` decides when to save, and commits each save. `checkpointer` builds on it for an app's own loop, and
+writes with `torch.distributed.checkpoint`. Ranks coordinate through the store and not a process group, so a
+background save neither interleaves with the app's collectives nor fails when the app destroys its group.
 """

@@ -23,6 +23,8 @@ _COMMITTED = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
 
 class Manifest(Struct, frozen=True):
+    """What a committed checkpoint holds."""
+
     format: int
     step: int
     world_size: int
@@ -36,6 +38,8 @@ class Damaged(Exception):
 
 @dataclass(frozen=True)
 class CheckpointDirectory:
+    """Lists, commits and prunes the checkpoints in one folder. Only rank 0 changes it."""
+
     path: Path
 
     def newest_first(self) -> list[Path]:
@@ -64,12 +68,14 @@ class CheckpointDirectory:
         return self.path / f".draft-{name}"
 
     def refuse_later(self, step: int) -> None:
+        """Raise CheckpointError if the folder holds a later step than this."""
         if later := [path for path in self.newest_first() if step_of(path) > step]:
             raise CheckpointError(
                 f"another run has saved {later[0].name} there. Give each run its own directory"
             )
 
     def commit(self, draft: Path, step: int, world_size: int, alike: list[str]) -> None:
+        """Add a manifest to a draft, and rename it into place."""
         sizes = {str(path.relative_to(draft)): _size(path) for path in draft.rglob("*") if path.is_file()}
         files.write(draft / _MANIFEST, Manifest(FORMAT, step, world_size, alike, sizes))
         _sync(draft)
@@ -79,6 +85,7 @@ class CheckpointDirectory:
         _sync(self.path)
 
     def prune(self, keep: int) -> None:
+        """Remove all but the newest checkpoint of each of the last `keep` steps."""
         kept: set[int] = set()
         for path in self.newest_first():
             if len(kept) < keep and step_of(path) not in kept:
@@ -88,12 +95,12 @@ class CheckpointDirectory:
         self.sweep_up()
 
     def sweep_up(self) -> None:
-        """Only while no save is under way."""
+        """Remove all drafts. Call it only while no save is under way."""
         for leftover in self.path.glob(".draft-*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def pass_over(self, damage: dict[Path, str]) -> None:
-        """Left where it is, a damaged checkpoint would count as the newest and push good ones out."""
+        """Rename damaged checkpoints, which would else count as the newest and push good ones out."""
         for path, problem in damage.items():
             log.warning("Passing over the damaged checkpoint %s: %s", path, problem)
             with contextlib.suppress(OSError):  # the folder may be read-only, for an evaluation
@@ -108,14 +115,17 @@ class CheckpointDirectory:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Whether this folder is one committed checkpoint."""
     return (path / _MANIFEST).exists() and _COMMITTED.fullmatch(path.name) is not None
 
 
 def step_of(checkpoint: Path) -> int:
+    """The step in a checkpoint's name."""
     return _order(checkpoint)[0]
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
+    """Read a checkpoint's manifest. Raises Damaged if that cannot be done."""
     try:
         return files.read_versioned(checkpoint / _MANIFEST, Manifest, FORMAT)
     except files.NewerFormat as error:
@@ -125,6 +135,7 @@ def read_manifest(checkpoint: Path) -> Manifest:
 
 
 def check_whole(checkpoint: Path) -> None:
+    """Raise Damaged unless every file has the size that the manifest gives."""
     for name, size in read_manifest(checkpoint).sizes.items():
         try:
             found = _size(checkpoint / name)
@@ -135,7 +146,7 @@ def check_whole(checkpoint: Path) -> None:
 
 
 def flush(draft: Path) -> None:
-    """For files that others have written, and may not have synced."""
+    """Sync the files that a framework has written, and may not have synced."""
     for path in draft.rglob("*"):
         _sync(path)
 

@@ -25,6 +25,8 @@ Stored = Mapping[str, TensorStorageMetadata]
 
 @dataclass(frozen=True)
 class Own:
+    """An entry that each rank saves for itself, through its `state_dict()`."""
+
     value: Any
     may_follow: bool  # to another number of ranks, if it was the same on all
 
@@ -40,6 +42,8 @@ class Own:
 
 @dataclass(frozen=True)
 class SharedModule:
+    """A module whose tensors are saved once for all ranks."""
+
     module: nn.Module
 
     def split(self) -> tuple[Tensors, Any]:
@@ -49,11 +53,12 @@ class SharedModule:
         return tensors, {key: value for key, value in state.items() if key not in tensors}
 
     def buffers(self) -> Tensors:
-        """These differ by rank: BatchNorm's statistics, for one."""
+        """The module's buffers, which can differ by rank, as BatchNorm's statistics do."""
         ids = {id(buffer) for buffer in self.module.buffers() if not isinstance(buffer, dtensor.DTensor)}
         return {key: value.detach() for key, value in self._state(keep_vars=True).items() if id(value) in ids}
 
     def targets(self, stored: Stored, rest: Any) -> Tensors:
+        """The tensors to load into. Raises CheckpointError if the checkpoint has others."""
         tensors = self.split()[0]
         ours = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
         theirs = {key: tuple(entry.size) for key, entry in stored.items()}
@@ -89,6 +94,8 @@ class SharedModule:
 
 @dataclass(frozen=True)
 class SharedOptimizer:
+    """An optimizer whose tensors are saved once for all ranks."""
+
     optimizer: Optimizer
 
     def split(self) -> tuple[Tensors, Any]:
@@ -110,7 +117,10 @@ class SharedOptimizer:
         return {}
 
     def targets(self, stored: Stored, rest: Any) -> Tensors:
-        """Taken from the checkpoint: a fresh optimizer has no state, nor has a parameter with no gradient."""
+        """New tensors to load into, shaped as the checkpoint says.
+
+        A fresh optimizer has no state to go by, nor has a parameter with no gradient.
+        """
         saved, placements = rest
         ours, theirs = (
             [len(group["params"]) for group in of] for of in (self._groups, saved["param_groups"])
@@ -141,7 +151,7 @@ Shared = SharedModule | SharedOptimizer
 def sort_entries(
     state: Mapping[str, Any], per_rank: Collection[str]
 ) -> tuple[dict[str, Shared], dict[str, Own]]:
-    """Refuses at once what a save would fail on, or lose."""
+    """Divide the app's state into shared and own entries. Refuses what a save would fail on, or lose."""
     if unknown := set(per_rank) - state.keys():
         raise ValueError(f"per_rank names {sorted(unknown)}, but the state has only {list(state)}.")
     own_parameters = {

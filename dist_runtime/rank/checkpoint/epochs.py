@@ -37,6 +37,7 @@ class Epochs:
             self._last_step = self._loops_done, self._current, self._current.taken
 
     def capture(self, is_unwinding: bool) -> dict[str, Any]:
+        """The place in the loops, as plain data for a checkpoint."""
         if self._saved is not None:  # restored, and the loop has yet to get there
             return self._saved
         # To a generator, an exception looks like a `break`. But the rest of that loop is still to do.
@@ -49,12 +50,16 @@ class Epochs:
         return {"loop": self._loops_done, **place}
 
     def apply(self, saved: dict[str, Any], random_state: randomness.State | None) -> None:
-        """Without a random state the ranks have changed, and only the epoch's number still holds."""
+        """Go on from a saved place.
+
+        Without a random state the ranks have changed, and only the epoch's number still holds.
+        """
         kept = {**saved, "random": random_state} if random_state else {**saved, "batches": 0, "loader": None}
         is_underway = saved["loop"] or saved["epoch"] or saved["batches"]
         self._saved, self._first_place = kept if is_underway else None, kept
 
     def run(self, loader: Iterable[T], count: int) -> Iterator[tuple[int, "Batches[T]"]]:
+        """Yield each epoch that is left of a loop, with its batches."""
         saved, first = self._saved, 0
         if saved is not None and saved["loop"] > self._loops_done:
             first = count

@@ -17,6 +17,8 @@ _ALIGNMENT = 64
 
 
 class HostBuffer:
+    """Copies snapshots into host memory that it keeps."""
+
     def __init__(self) -> None:
         self._kept: dict[Hashable, torch.Tensor] = {}
 

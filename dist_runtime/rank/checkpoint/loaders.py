@@ -12,6 +12,7 @@ from dist_runtime.rank.checkpoint import randomness
 
 
 def is_stateful(value: object) -> bool:
+    """Whether it has `state_dict()` and `load_state_dict()`."""
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
@@ -24,16 +25,19 @@ def parts(loader: Any) -> list[Any]:
 
 
 def generators(loader: Any) -> list[torch.Generator]:
+    """The random generators of a loader, its sampler and its data set."""
     found = (getattr(part, "generator", None) for part in parts(loader))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def capture(loader: Any) -> dict[str, Any]:
+    """A loader's state, if it has any, and that of its generators."""
     state = loader.state_dict() if is_stateful(loader) else None
     return {"state": state, "generators": [generator.get_state() for generator in generators(loader)]}
 
 
 def apply(loader: Any, saved: dict[str, Any], *, from_next_epoch: bool = False) -> None:
+    """Put back what `capture` returned."""
     state = saved["state"]
     if state is not None and is_stateful(loader):
         if from_next_epoch and "_iterator_finished" in state:  # the app may have left the epoch early

@@ -120,11 +120,12 @@ class CheckpointManager:
         raise Interrupted
 
     def finish(self, step: int) -> None:
-        """The training has ended. The run's next one counts on from here."""
+        """Note that the training has ended, so that the run's next one counts on from here."""
         progress.own.beat(total := self._earlier_steps + step)
         finished_trainings[self.directory] = hydra_run.identity(), total
 
     def save(self, step: int, *, may_use_background: bool = False) -> None:
+        """Save this step. Unless it is written in the background, it is committed on return."""
         asked = time.monotonic()
         self.await_writes()
         for device in self._gpus:
@@ -142,7 +143,7 @@ class CheckpointManager:
         progress.own.count_saving(time.monotonic() - asked)
 
     def await_writes(self) -> None:
-        """Raises CheckpointError if the last save in the background has failed."""
+        """Wait for the saves in the background. Raises CheckpointError if ours has failed."""
         writers.wait_for_all()
         error, self._error = self._error, None
         if isinstance(error, CheckpointError):

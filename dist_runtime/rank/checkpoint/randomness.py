@@ -12,6 +12,7 @@ State = dict[str, Any]
 
 
 def capture(devices: Sequence[torch.device] = (), generators: Sequence[torch.Generator] = ()) -> State:
+    """The state of Python's, NumPy's and torch's generators, and of these devices and generators."""
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
@@ -24,6 +25,7 @@ def capture(devices: Sequence[torch.device] = (), generators: Sequence[torch.Gen
 def apply(
     state: State, devices: Sequence[torch.device] = (), generators: Sequence[torch.Generator] = ()
 ) -> None:
+    """Put back what `capture` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -39,6 +41,7 @@ def apply(
 def preserved(
     devices: Sequence[torch.device] = (), generators: Sequence[torch.Generator] = ()
 ) -> Iterator[None]:
+    """Undo all random draws that are made inside."""
     state = capture(devices, generators)
     try:
         yield

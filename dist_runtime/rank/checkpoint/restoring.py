@@ -30,12 +30,16 @@ _PASSING = {errno.ESTALE, errno.EACCES, errno.EMFILE, errno.ENOMEM, errno.ETIMED
 
 @dataclass(frozen=True)
 class Restored:
+    """What a checkpoint holds besides the app's entries."""
+
     step: int
     place: dict[str, Any]  # in the epoch loop
     random_state: dict[str, Any] | None  # None if the number of ranks has changed
 
 
 class Restorer:
+    """Loads a checkpoint into the app's entries. Every rank makes one."""
+
     def __init__(
         self,
         directory: CheckpointDirectory,
@@ -54,7 +58,7 @@ class Restorer:
         self._restored: Restored | None = None
 
     def restore(self) -> Restored | None:
-        """None if there has never been a checkpoint."""
+        """Load the newest checkpoint that is not damaged. None if there has never been one."""
         doing = f"Restoring from {self._directory.path}"
         names = self._collective.together(doing, lambda: None, lambda _: self._list(), list[str])
         damage: dict[Path, str] = {}
@@ -76,7 +80,7 @@ class Restorer:
         return [path.name for path in self._directory.newest_first()]
 
     def _try(self, checkpoint: Path) -> str:
-        """What is wrong with it on any rank."""
+        """Load a checkpoint on all ranks. Returns the damage that any of them found."""
 
         def load() -> str:
             try:

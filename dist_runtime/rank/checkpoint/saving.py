@@ -22,6 +22,7 @@ _MOST_COPIED_PER_FILE = 192 * 2**20  # with the allocator's slack, under the 256
 
 
 def rank_file(rank: int) -> str:
+    """The name of the file that holds a rank's own state."""
     return f"rank-{rank}.pkl"
 
 
@@ -56,7 +57,10 @@ class _FromSnapshot(DefaultSavePlanner):
 
 
 def _items_by_file(snapshot: Snapshot) -> list[list[WriteItem]]:
-    """torch's writer copies each tensor that is on a GPU or is a view, and keeps them until the file ends."""
+    """Divide the tensors among files, to bound the memory that writing takes.
+
+    torch's writer copies each tensor that is on a GPU or is a view, and keeps them until the file ends.
+    """
     files: list[list[WriteItem]] = [[]]
     copied = 0
     for item in snapshot.plan.items:

@@ -24,13 +24,14 @@ class Serialised:
 
 
 def serialise(state: object, gpus_per_rank: int = 0) -> Serialised:
+    """`torch.save` into memory."""
     buffer = io.BytesIO()
     _save(state, buffer, gpus_per_rank)
     return Serialised(buffer.getvalue())
 
 
 def check(state: object) -> None:
-    """Raises what saving it would."""
+    """Raise what saving this state would."""
     with open(os.devnull, "wb") as nowhere:
         torch.save(state, nowhere)
 
@@ -79,7 +80,7 @@ def stream_rank_file(
 
 
 def _save(state: object, file: Any, gpus_per_rank: int) -> None:
-    """With a rank's GPUs numbered from 0, so that state which is the same on all ranks has the same bytes."""
+    """`torch.save` with the rank's GPUs numbered from 0, so that equal state has equal bytes on all ranks."""
     token = _gpus_per_rank.set(gpus_per_rank)
     try:
         torch.save(state, file)

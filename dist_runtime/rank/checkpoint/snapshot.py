@@ -16,6 +16,8 @@ from dist_runtime.rank.checkpoint.serialisation import serialise
 
 @dataclass(frozen=True)
 class Snapshot:
+    """All that one rank writes into one checkpoint."""
+
     plan: SavePlan  # where this rank's tensors lie in the whole
     tensors: dict[MetadataIndex, torch.Tensor]  # one for each item of the plan
     all_keys: set[str]  # of the tensors that some rank must write
@@ -28,7 +30,7 @@ class Snapshot:
 
 @torch.no_grad()
 def take(shared: Mapping[str, Shared], own: Mapping[str, Own], rank: int, world_size: int) -> Snapshot:
-    """The tensors and the rank's own state are still the live ones."""
+    """Gather this rank's share of the entries. The tensors and its own state are still the live ones."""
     parts = {name: entry.split() for name, entry in shared.items()}
     buffers = {name: entry.buffers() for name, entry in shared.items()}
     everything = {(name, key): tensor for name in parts for key, tensor in parts[name][0].items()}

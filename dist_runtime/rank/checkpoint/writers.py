@@ -10,13 +10,14 @@ _NAME = "dist-runtime-checkpoint"
 
 
 def start(write: Callable[[], None]) -> None:
+    """Run a write in a thread of its own."""
     # No daemon, so that a process which ends meanwhile finishes the save first.
     with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
         threading.Thread(target=write, name=_NAME).start()
 
 
 def wait_for_all() -> None:
-    """Any Checkpointer's: an earlier one may be committing to the same folder."""
+    """Wait for the writes of every Checkpointer, since an earlier one may commit to the same folder."""
     for thread in threading.enumerate():
         if thread.name == _NAME:
             thread.join()

@@ -28,7 +28,10 @@ _sweeps_so_far: Counter[str] = Counter()
 
 
 def capture_app(task: Task) -> Replay | Pickled:
-    """Call once per sweep, from below the user's call into Hydra."""
+    """Work out how ranks will reach the task function.
+
+    Call once per sweep, from below the user's call into Hydra.
+    """
     replay = _as_replay(function_name(task))
     if replay is None:
         installed = (sys.prefix, sys.base_prefix)
@@ -51,6 +54,7 @@ def fingerprint(task: Task, config: DictConfig) -> str:
 
 
 def pickle_task(task: Task) -> bytes:
+    """The task function and Hydra's state, as a pickle."""
     buffer = io.BytesIO()
     pickler: Any = cloudpickle.Pickler(buffer)
     # cloudpickle would blank the file name of the code that it carries, and with it a traceback's lines.

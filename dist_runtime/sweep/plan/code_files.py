@@ -42,7 +42,7 @@ def git_top(folder: Path) -> Path | None:
 
 
 def git(folder: Path, *arguments: str, given: str = "") -> str | None:
-    """What it prints, or None if it fails or is not installed."""
+    """Run git in a folder. Returns what it prints, or None if it fails or is not installed."""
     try:
         done = subprocess.run(
             ["git", "-C", folder, *arguments], input=os.fsencode(given), capture_output=True
@@ -53,7 +53,7 @@ def git(folder: Path, *arguments: str, given: str = "") -> str | None:
 
 
 def config_files(folder: Path, sweep_dir: Path) -> Iterator[Path]:
-    """Whatever git says of them: a config that is left out would change the run in silence."""
+    """The configs below a folder, also those that git ignores: leaving one out would change the run."""
     found = code_files(folder, sweep_dir, heeds_git=False)
     return (path for path in found if path.suffix in (".yaml", ".yml") or path.is_dir())
 
@@ -119,7 +119,7 @@ def _is_data(names: set[str]) -> bool:
 
 
 def _editable_packages() -> list[str]:
-    """setuptools maps these in an import hook, with no entry in sys.path."""
+    """The folders of the editable installs that setuptools maps in an import hook, and not in sys.path."""
     finders = (module for name, module in list(sys.modules.items()) if name.startswith("__editable__"))
     paths = (Path(path) for finder in finders for path in getattr(finder, "MAPPING", {}).values())
     return [str(path if path.is_dir() else path.parent) for path in paths]
@@ -133,6 +133,6 @@ def _is_installed(path: Path) -> bool:
 
 
 def _is_the_users(path: Path) -> bool:
-    """And not a module of the site's, or the target of `pip install --target`."""
+    """Whether a folder holds the user's own code, and not a site's module or a `pip install --target`."""
     is_theirs = path.is_dir() and os.access(path, os.W_OK)
     return is_theirs and not _is_installed(path) and not any(path.glob("*.dist-info"))

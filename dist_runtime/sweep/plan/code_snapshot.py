@@ -38,6 +38,7 @@ class Listing:
         return frozen + commit
 
     def make(self) -> Code:
+        """Copy the files."""
         try:
             if self.code.copy:  # a private project stays private in a shared sweep folder
                 mode = os.stat(self.code.roots[0]).st_mode if self.code.roots else 0o777
@@ -59,7 +60,7 @@ class Listing:
 
 
 def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
-    """With no `copy`, it only notes the commit."""
+    """List the files to copy, and note the commit. With no `copy`, it only notes the commit."""
     roots, sweep_dir = list(found.roots), sweep_dir.resolve()
     walks = [code_files.code_files(Path(root), sweep_dir) for root in roots]
     walks += [code_files.config_files(Path(folder), sweep_dir) for folder in found.config_dirs]
@@ -87,7 +88,10 @@ def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
 
 
 def check_whole(code: Code) -> None:
-    """Scratch file systems purge old files, and a run would take today's in place of those."""
+    """Raise UsageError if the frozen copy has lost files.
+
+    Scratch file systems purge old files, and a run would take today's in place of those.
+    """
     walked = os.walk(code.copy) if code.copy else []
     if sum(len(names) for folder, _, names in walked if not folder.endswith("__pycache__")) < code.files:
         raise UsageError(
@@ -96,7 +100,7 @@ def check_whole(code: Code) -> None:
 
 
 def _is_dirty(top: Path, copied: dict[Path, int]) -> bool:
-    """Untracked outputs are no change to the code."""
+    """Whether the code differs from the commit. Untracked outputs do not count."""
     if code_files.git(top, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no"):
         return True
     tracked = {

@@ -12,6 +12,7 @@ MAX_RANKS_PER_NODE = 1024
 
 
 def plan_layout(settings: Settings) -> Layout:
+    """The layout that the launcher keys ask for. Raises UsageError if they contradict each other."""
     tasks, gpus = _tasks_and_gpus(settings)
     ranks, gpus_per_rank = _ranks_on_gpus(settings, gpus) if gpus else _ranks_without_gpus(settings, tasks)
     if ranks % tasks:
@@ -51,6 +52,7 @@ def fit_to_machine(asked: Layout, gpus: int, *, must_use_gpus: bool) -> Layout:
 
 
 def describe(layout: Layout) -> str:
+    """A layout in words, as in "2 nodes x 1 task x 4 ranks = 8 ranks, 1 GPU each"."""
     shape = " x ".join(
         [
             _count(layout.nodes, "node"),
@@ -119,7 +121,10 @@ def _ranks_on_gpus(settings: Settings, gpus: int) -> tuple[int, int]:
 
 
 def _ranks_without_gpus(settings: Settings, tasks: int) -> tuple[int, int]:
-    """`device=cuda` then stands for GPUs that come with the node, on sites that do not schedule them."""
+    """The ranks per node and the GPUs per rank, where SLURM is asked for no GPUs.
+
+    `device=cuda` then stands for GPUs that come with the node, on sites that do not schedule them.
+    """
     is_cuda = settings.device == "cuda"
     for key in ("cpus_per_gpu", "mem_per_gpu", *(() if is_cuda else ("gpus_per_rank",))):
         if getattr(settings, key) is not None:

@@ -41,7 +41,7 @@ def claim_folder(record: SweepRecord, older_id: str | None) -> None:
 
 
 def check_run_folders(sweep: Sweep, groups: list[Group], taken: dict[Path, int]) -> dict[Path, int]:
-    """The folders of the sweep's runs so far, with these."""
+    """Refuse runs whose folders are shared or in use. Returns `taken` with their folders added."""
     taken = dict(taken)
     for group, run in ((each, run) for each in groups for run in each.runs):
         has_own_job = group.keys.get("runs_per_job") == 1
@@ -61,7 +61,10 @@ def _in_use(record: SweepRecord) -> UsageError:
 
 
 def _left_nothing(record: SweepRecord) -> bool:
-    """Every run completed, returned None and wrote only logs. Hydra's own suite reuses such a folder."""
+    """Whether every run completed, returned None and wrote only logs.
+
+    Hydra's own suite reuses such a folder.
+    """
     try:
         sweep = record.read_sweep()
         plans = [files.read(record.plan_file(number), Plan) for number in record.numbers("plans")]

@@ -30,13 +30,18 @@ _NUMBER, _NUMBER_MARK = "${hydra.job.num}", "@JOB_NUM@"
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """A run with its launcher keys."""
+
     run: Run
     keys: dict[str, Any]  # the launcher's
     changes_dir: bool
 
 
 class Planner:
-    """Composing is slow, so runs share one composition where nothing that we read can differ."""
+    """Works out each run's folder and launcher keys.
+
+    Composing is slow, so runs share one composition where nothing that we read can differ.
+    """
 
     def __init__(self, loader: ConfigLoader, master: DictConfig) -> None:
         self._loader, self._master = loader, master
@@ -65,12 +70,16 @@ class Planner:
         return config
 
     def _shapes_hydra(self, override: str) -> bool:
-        """A config group can set any key under `hydra`. A plain value reaches one only by interpolation."""
+        """Whether an override can change a key under `hydra`.
+
+        A config group can set any key under `hydra`. A plain value reaches one only by interpolation.
+        """
         key = re.split("[=@]", override.lstrip("+~"), maxsplit=1)[0]
         return key.startswith("hydra") or self._is_group(key)
 
 
 def group_by_keys(planned: list[PlannedRun]) -> list[Group]:
+    """Put the runs that can be submitted together into groups."""
     groups: dict[str, Group] = {}
     for each in planned:
         # Runs that share a job share its fork server, and so what that was started with.
@@ -121,7 +130,10 @@ def _read(config: DictConfig, overrides: Sequence[str], index: int) -> PlannedRu
 
 
 def _startup_env(env_set: DictConfig) -> dict[str, str]:
-    """Those that are known already. A value that depends on the job or the rank is left to Hydra."""
+    """The variables of `env_set` that are read at start-up.
+
+    A value that depends on the job or the rank is left to Hydra.
+    """
     env = {}
     for name in filter(_READ_AT_STARTUP.match, map(str, env_set)):
         with contextlib.suppress(OmegaConfBaseException):

@@ -8,6 +8,8 @@ from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 
 @dataclass
 class Settings(SlurmQueueConf):
+    """The stock launcher's keys, and ours."""
+
     # Layout
     ranks_per_node: int | None = None
     gpus_per_rank: int | None = None

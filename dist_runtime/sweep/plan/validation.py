@@ -39,6 +39,7 @@ _RESERVED = {
 
 
 def parse_settings(keys: dict[str, Any]) -> Settings:
+    """Check the launcher keys. Raises UsageError with the key, the cause and the cure."""
     if problem := next(filter(None, map(why_unknown, keys)), None):
         raise UsageError(problem)
     try:
@@ -58,6 +59,7 @@ def parse_settings(keys: dict[str, Any]) -> Settings:
 
 
 def master_ports(settings: Settings) -> tuple[int, int] | None:
+    """The lowest and highest port that `master_port` allows, or None for any."""
     if settings.master_port is None:
         return None
     match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", str(settings.master_port))
@@ -71,6 +73,7 @@ def master_ports(settings: Settings) -> tuple[int, int] | None:
 
 
 def preloaded(settings: Settings) -> list[str] | None:
+    """The modules to import before the ranks are forked, or None for no fork at all."""
     value = settings.preload
     if isinstance(value, bool):
         return [] if value else None
@@ -88,6 +91,7 @@ def host_text(value: object) -> str | None:
 
 
 def why_unknown(key: str) -> str | None:
+    """A message if this is no launcher key."""
     known = [field.name for field in dataclasses.fields(Settings)]
     if key in known:
         return None

@@ -23,7 +23,7 @@ _FIRST_SHOWN = ("failed", "running", "cancelled", "completed", "pending")
 
 
 def printable(text: str) -> str:
-    """Newlines stay."""
+    """The text with control characters escaped, all but newlines and tabs."""
     text = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda odd: ascii(odd[0])[1:-1], text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -34,6 +34,7 @@ def runs(count: int) -> str:
 
 
 def counts(views: Sequence[RunState]) -> str:
+    """A summary such as "4 runs: 1 completed, 3 running"."""
     found = Counter[str](view.state for view in views)
     states = ", ".join(f"{found[state]} {state}" for state in _STYLES if state in found)
     return runs(len(views)) + (f": {states}" if states else "")
@@ -42,28 +43,29 @@ def counts(views: Sequence[RunState]) -> str:
 def explain(view: RunState, *, in_full: bool) -> str:
     """Why a run is where it is: the cause first."""
     last = view.last
-    cause = "" if last is None or last.failure is None else last.account if in_full else last.failure.headline
+    if last is None or last.failure is None:
+        return view.reason
+    cause = last.account if in_full else last.failure.headline
     return ("\n" if in_full else "; ").join(filter(None, [cause, view.reason]))
 
 
 def result_text(view: RunState) -> str:
+    """A run's return value as one short text."""
     result = view.result
     if isinstance(result, float):
         return f"{result:.6g}"
-    return (
-        ""
-        if result is None
-        else result
-        if isinstance(result, str)
-        else json.dumps(result, ensure_ascii=False)
-    )
+    if result is None:
+        return ""
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
 
 def step_of(view: RunState) -> int | None:
+    """The last step that a run is known to have done."""
     return next((attempt.steps.last for attempt in reversed(view.attempts) if attempt.steps), None)
 
 
 def table(views: Sequence[RunState], most_rows: int) -> Table:
+    """The table of runs. Past `most_rows`, the failed and the running come first."""
     shown = views
     if len(views) > most_rows:
         chosen = sorted(views, key=lambda view: _FIRST_SHOWN.index(view.state))[:most_rows]

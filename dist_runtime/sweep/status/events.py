@@ -16,13 +16,15 @@ _NEVER_LIFTS = re.compile(
 
 
 class EventLog:
+    """Turns changes in the runs' states into messages, each told once."""
+
     def __init__(self, *, tells_routine: bool, tells_restarts: bool) -> None:
         self._tells_routine, self._tells_restarts = tells_routine, tells_restarts
         self._seen: dict[int, RunState] = {}
         self._told: set[str] = set()
 
     def since_last(self, views: Sequence[RunState]) -> Iterator[tuple[int, str]]:
-        """Each with its logging level."""
+        """Yield a logging level and a message for each change since the last call."""
         for view in views:
             before = self._seen.get(view.index)
             self._seen[view.index] = view
@@ -85,7 +87,7 @@ class EventLog:
                 yield logging.WARNING, f"goes on after attempt {number}: {text}"
 
     def _is_new(self, text: str) -> bool:
-        """The same traceback from a hundred runs is shown once."""
+        """Whether this text has not been told yet. The same traceback from a hundred runs is shown once."""
         is_new = text not in self._told
         self._told.add(text)
         return is_new

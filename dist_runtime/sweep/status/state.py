@@ -23,6 +23,8 @@ _LONGEST_SBATCH_S = 600
 
 @dataclass(frozen=True)
 class RunState:
+    """Where one run stands, by its plan, its batch, its record and the queue."""
+
     run: Run
     plan: int
     state: State = "pending"
@@ -55,7 +57,7 @@ class RunState:
         return self.attempts[-1] if self.attempts and self.attempts[-1].plan == self.plan else None
 
     def ending_of(self, attempt: Attempt) -> EndedBy | None:
-        """Also for an attempt that went down with its job, which nobody has closed."""
+        """How an attempt ended, also one that went down with its job and that nobody has closed."""
         if attempt.ended_by is not None or (self.state == "running" and attempt is self.last):
             return attempt.ended_by
         return "cancelled" if self.state == "cancelled" else attempt.announced_end or "node_failure"
@@ -70,7 +72,10 @@ class RunState:
 
 
 class SweepState:
-    """It reads again only what can have changed, so that watching stays cheap for any size."""
+    """Reads the state of all runs of a sweep.
+
+    It reads again only what can have changed, so that watching stays cheap for any size.
+    """
 
     def __init__(self, record: SweepRecord, *, is_local: bool) -> None:
         self.record, self.is_local = record, is_local
@@ -88,7 +93,10 @@ class SweepState:
         return self._groups[view.plan, view.index]
 
     def look(self, *, asking: bool = True, about_all: bool = False) -> list[RunState]:
-        """By index. With `about_all`, `queue` also has the jobs of runs that have ended."""
+        """The state of each run, by index. With `asking`, it asks the scheduler too.
+
+        With `about_all`, `queue` also has the jobs of runs that have ended.
+        """
         self._read_plans_and_batches()
         started = set(self.record.numbers("runs"))
         views = [
@@ -122,7 +130,10 @@ class SweepState:
             self._place()
 
     def _take_batch(self, batch: Batch) -> None:
-        """One with no answer on record is being submitted, or its author was killed around its sbatch."""
+        """Find a batch's job, and note the batch if it has one or may yet get one.
+
+        One with no answer on record is being submitted, or its author was killed around its sbatch.
+        """
         is_in_hand = _is_at_work(
             batch.author
         )  # asked first: once it is gone, it has written all that it will
@@ -141,7 +152,7 @@ class SweepState:
             self.batches[batch.number] = batch, sent
 
     def _trace(self, batch: Batch) -> Submission | None:
-        """A job that has left the queue, by the runs that it claimed."""
+        """Find a job that has left the queue, by the runs that it claimed."""
         owners = (self.record.run(run.index).owner(batch.plan) for run in batch.runs)
         return next((Submission(owner.partition("_")[0]) for owner in owners if owner), None)
 
@@ -230,13 +241,10 @@ def _abandoned(view: RunState, queued: Queued | None, is_cancelled: bool) -> Run
         return replace(view, state="failed")
     if is_cancelled or (queued is not None and queued.state == "CANCELLED"):
         return replace(view, state="cancelled", reason=f"job {view.job_id} was cancelled")
-    how = (
-        "is gone"
-        if queued is None
-        else f"ended as {queued.state}"
-        if queued.state.isupper()
-        else queued.state
-    )
+    if queued is None:
+        how = "is gone"
+    else:  # a state of SLURM's, or the words for a local supervisor's exit
+        how = f"ended as {queued.state}" if queued.state.isupper() else queued.state
     logs = view.batch and view.batch.logs
     last_words = LogFolder(Path(logs[0]), logs[1]).last_words(str(view.job_id)) if logs else ""
     before = f" (before that, {view.reason})" if view.reason else ""

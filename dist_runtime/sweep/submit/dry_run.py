@@ -17,7 +17,7 @@ from dist_runtime.sweep.submit.targets import Target
 
 
 def rehearse(planner: Planner, target: Target, groups: list[Group], code: Code) -> None:
-    """Prints as it goes, and raises UsageError at the end if anything is wrong."""
+    """Print each run and script, and ask the scheduler about them. Raises UsageError if anything is wrong."""
     problems, warnings = list[str](), list[str]()
     for group in groups:
         summary = target.shape(parse_settings(group.keys)).summary

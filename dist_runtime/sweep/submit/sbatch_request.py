@@ -23,6 +23,8 @@ _AS_GIVEN = (
 
 @dataclass(frozen=True)
 class Place:
+    """Where a job finds the record, its working folder and its Python."""
+
     record: SweepRecord
     cwd: str
     executable: str
@@ -38,7 +40,7 @@ def notice_s(settings: Settings) -> int:
 def make_request(
     settings: Settings, layout: Layout, array: tuple[int, int], place: Place, arguments: list[str]
 ) -> Request:
-    """`array` is the number of jobs, and how many of them may run at once."""
+    """The request for one array. `array` is the number of its jobs, and how many may run at once."""
     count, at_once = array
     if not settings.use_srun and layout.tasks > 1:
         raise UsageError(

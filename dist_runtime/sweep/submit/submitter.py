@@ -78,7 +78,7 @@ class Submitter:
         return views
 
     def feed(self, room: int = sys.maxsize, only: Collection[int] | None = None) -> None:
-        """Submit the runs that are not. `room` is a guess at how many more jobs the site takes."""
+        """Submit the runs that have no job yet. `room` is a guess at how many more jobs the site takes."""
         next_number = max(self._record.numbers("batches"), default=-1) + 1  # first, so that a rival collides
         views = self.sweep_state.look(asking=False)
         left = [view for view in views if view.is_unsubmitted and (only is None or view.index in only)]
@@ -147,7 +147,7 @@ class Submitter:
         self._submitted.append(submission)
 
     def _insist(self, prepared: Prepared) -> Submission:
-        """After a timeout the job may exist, so only an answer from the queue allows another try."""
+        """Submit again after a timeout. The job may exist, so each try first looks for it in the queue."""
 
         def again() -> Submission:
             script = self._record.script_file(prepared.batch.number)

@@ -30,6 +30,8 @@ _LEAST_COUNTING_S = 60  # it includes the import of torch
 
 @dataclass(frozen=True)
 class Shape:
+    """The layout and the policy that a group's keys come to, and the layout in words."""
+
     layout: Layout
     policy: Policy
     summary: str
@@ -47,18 +49,23 @@ class Prepared:
 
 
 class Target(Protocol):
+    """Where a sweep's batches go."""
+
     def shape(self, settings: Settings) -> Shape: ...
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared: ...
 
 
 def target_of(record: SweepRecord, sweep: Sweep, scheduler: AnyScheduler) -> Target:
+    """The target for this scheduler."""
     if isinstance(scheduler, LocalScheduler):
         return LocalTarget(record, sweep, scheduler)
     return SlurmTarget(record, sweep, scheduler)
 
 
 class SlurmTarget:
+    """Submits a batch as a SLURM job or array."""
+
     def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: SlurmScheduler) -> None:
         self._record, self._sweep, self._scheduler = record, sweep, scheduler
 
@@ -93,6 +100,8 @@ class SlurmTarget:
 
 
 class LocalTarget:
+    """Fits a batch to this machine, and queues it in this process."""
+
     def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: LocalScheduler) -> None:
         self._record, self._sweep, self._scheduler = record, sweep, scheduler
 
@@ -139,7 +148,7 @@ def _arguments(record: SweepRecord, batch: Batch) -> list[str]:
 
 @functools.cache
 def _count_gpus(timeout_s: int) -> int:
-    """Asked of another process, so that the launcher holds no CUDA context while the ranks run."""
+    """Count the GPUs in another process, so that the launcher holds no CUDA context while the ranks run."""
     question = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     try:
         answer = subprocess.run(
