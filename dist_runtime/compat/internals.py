@@ -154,6 +154,7 @@ ALL = [*(each for each in list(globals().values()) if isinstance(each, Internal)
 def problems() -> Iterator[str]:
     """What is wrong with any of them in the packages that are installed. This imports those packages."""
     for internal in ALL:
-        for each in {internal, internal.in_package("lightning.pytorch", "pytorch_lightning")}:
+        renamed = internal.in_package("lightning.pytorch", "pytorch_lightning")
+        for each in {internal, renamed.in_package("lightning.fabric", "lightning_fabric")}:
             if importlib.util.find_spec(each.module.partition(".")[0]) and (problem := each.problem()):
                 yield problem

@@ -49,11 +49,7 @@ def never_arrived(host: str) -> Failure:
 
 def why_lost(channel: Channel[Any]) -> str:
     """Why a connection ended, in words that follow the peer's name."""
-    if channel.error:
-        return channel.error
-    if channel.fell_silent:
-        return "fell silent: its node is dead, frozen or cut off from the network"
-    return "was lost: its node died, or it was killed"
+    return channel.error or "was lost: its node died, or it was killed"
 
 
 class ControlServer:
@@ -64,7 +60,7 @@ class ControlServer:
         self._token = secrets.token_hex(16)
         self._full = asyncio.Event()
         self._members: dict[tuple[int, int], Member] = {}
-        self._listeners: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self._listeners: dict[tuple[int, int], asyncio.Future[None]] = {}
         self._events: deque[tuple[Member, ToLeader | None]] = deque()
         self._has_events = asyncio.Event()
         self._other_version: Hello | None = None
@@ -91,8 +87,16 @@ class ControlServer:
         Raises:
             StartupError: The port cannot be opened, or a supervisor is of another version.
         """
-        if self._full.is_set():
-            return []
+        if not self._full.is_set():
+            await self._admit_all(note_absent)
+        if self._other_version is not None:
+            raise StartupError(
+                f"{self._other_version.host} runs another version of hydra-dist-launcher. Give all nodes the "
+                "same environment. If it was upgraded as the job started, use `dist-sweep resume`."
+            )
+        return [never_arrived(name) for name in self._missing()]
+
+    async def _admit_all(self, note_absent: Callable[[list[str]], None]) -> None:
         policy, is_alone = self._context.batch.policy, self._context.batch.layout.nodes == 1
         addresses = [network.LOOPBACK]
         if not is_alone:
@@ -114,12 +118,6 @@ class ControlServer:
         finally:
             server.close()
             await asyncio.to_thread(path.unlink, missing_ok=True)
-        if self._other_version is not None:
-            raise StartupError(
-                f"{self._other_version.host} runs another version of hydra-dist-launcher. Give all nodes the "
-                "same environment. If it was upgraded as the job started, use `dist-sweep resume`."
-            )
-        return [never_arrived(name) for name in self._missing()]
 
     async def _fills_within(self, seconds: float) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):

@@ -60,7 +60,13 @@ def main() -> None:
         log.info("Nothing is left for job %s to do", context.job.task.job_id)
         sys.exit(controller.exit_status)
     processes.adopt_orphans()
-    sys.exit(asyncio.run(_supervise(context, controller)))
+    try:
+        sys.exit(asyncio.run(_supervise(context, controller)))
+    except Exception as error:
+        log.exception("The supervisor has failed")
+        # It may be this node's fault, such as a full /dev/shm. Any other supervisor's exit the leader sees.
+        host, what = context.job.task.node_name, f"raised {error!r}"
+        sys.exit(_take_over(context, host, what) if context.hosts_leader else 1)
 
 
 def _log_from_a_thread() -> None:
@@ -81,17 +87,11 @@ def _take_over(context: JobContext, host: str, what: str, *, is_last: bool = Fal
 
 async def _supervise(context: JobContext, controller: JobController) -> int:
     supervisor = Supervisor(context, WorkerGroup)
-
-    async def serve_and_lead() -> int:
-        serving = tasks.spawn(supervisor.serve())
-        try:
-            return await lead(context, controller)
-        finally:
-            serving.cancel()
-
+    serving = tasks.spawn(supervisor.serve())
     try:
-        return await tasks.run_guarded(serve_and_lead() if context.hosts_leader else supervisor.serve())
+        return await tasks.run_guarded(lead(context, controller) if context.hosts_leader else serving)
     finally:
+        serving.cancel()
         supervisor.close()
 
 

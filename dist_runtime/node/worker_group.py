@@ -44,7 +44,7 @@ _IDLE_S = 10
 class _Rank:
     link: Channel[Report]
     probe: Probe
-    relay: asyncio.Task[None]
+    relay: asyncio.Future[None]
     stderr: native_errors.Relay | None
 
 

@@ -17,8 +17,7 @@ class Channel(Generic[T]):
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
         self._reader, self._writer, self._incoming = reader, writer, incoming
-        self.fell_silent = False
-        self.error = ""  # about a message that could not be decoded, which ends the connection
+        self.error = ""  # why we have given the peer up, in words that follow its name
 
     @property
     def own_address(self) -> str:
@@ -54,7 +53,7 @@ class Channel(Generic[T]):
                     return receiving.result()
         finally:
             receiving.cancel()
-        self.fell_silent = True
+        self.error = "fell silent: its node is dead, frozen or cut off from the network"
         return None
 
     def close(self) -> None:

@@ -47,7 +47,10 @@ def start_lines(prefix: Path) -> list[str]:
 def run(folder: Path, command: Sequence[str], timeout_s: float | None) -> str:
     """Have the relay run a command. Returns its output, or raises SlurmError."""
     ask = folder / f"{uuid.uuid4().hex}.ask"
-    files.write_bytes(ask, b"".join(os.fsencode(word) + b"\0" for word in command))
+    try:
+        files.write_bytes(ask, b"".join(os.fsencode(word) + b"\0" for word in command))
+    except OSError as error:
+        raise SlurmError(f"{command[0]} cannot be passed to the batch script: {error}") from error
     answers = (_answer(ask, "status") for _ in backoff.tries(timeout_s or _LONGEST_S))
     if not (status := next(filter(None, answers), "")):
         ask.unlink(missing_ok=True)
@@ -60,5 +63,5 @@ def run(folder: Path, command: Sequence[str], timeout_s: float | None) -> str:
 def _answer(ask: Path, part: str) -> str:
     try:
         return files.read_bytes(Path(f"{ask}.{part}")).decode(errors="replace").strip()
-    except FileNotFoundError:
+    except OSError:
         return ""

@@ -126,3 +126,13 @@ def test_a_node_on_which_python_does_not_start_is_left_behind(cluster):
     )
     assert "on node02 never arrived" in cluster.sweep(f"nodes=2 python=./python.sh {NO_TORCH}").succeeds()
     assert ["node02" in attempt.hosts for attempt in cluster.status().attempts] == [True, False]
+
+
+def test_a_first_node_on_which_the_supervisor_raises_is_left_behind(lab, cluster):
+    cluster.app("return socket.gethostname()")
+    lab.on("node01", "mount", "-o", "remount,ro", "/dev/shm")
+    try:
+        assert "Read-only file system" in cluster.sweep(NO_TORCH).succeeds()
+    finally:
+        lab.on("node01", "mount", "-o", "remount,rw", "/dev/shm")
+    assert (endings(cluster), cluster.values()) == (["node_failure", "completed"], ["node02"])

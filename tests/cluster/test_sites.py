@@ -41,6 +41,7 @@ def test_runs_are_fed_in_at_a_submit_limit(own_cluster):
     assert "7 of the runs are held back by the site's limit QOSMaxSubmitJobPerUserLimit" in output
     assert "dist-sweep resume" in output
     project.cli("cancel", "detached", *range(1, 11)).succeeds()
+    wait_for(lambda: len(lab.run("squeue", "-h", "-r").splitlines()) == 1, "the cancelled jobs to end")
     project.write("go", "")
     assert project.cli("resume", "detached", "11", "--wait").process.wait() == 3
     project.sweep(NO_TORCH, "x=range(20,32)").succeeds()

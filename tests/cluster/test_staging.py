@@ -36,7 +36,7 @@ def test_one_copy_per_node_serves_every_task_attempt_and_run_of_the_job(lab, clu
 
 
 def supervisor_of(cluster):
-    (rank,) = (each for each in cluster.processes() if "rank.entry" in " ".join(each.cmdline()))
+    (rank,) = (each for each in cluster.processes() if "dist_runtime.worker.main" in " ".join(each.cmdline()))
     return rank.parent().parent()
 
 

@@ -145,7 +145,7 @@ def test_a_supervisor_killed_as_it_starts_leaves_no_temporary_folder(project):
     (project.path / "tmp").mkdir()
     sweep = project.sweep("preload=[slow]", TMPDIR=str(project.path / "tmp"))
     (mark,) = wait_for(lambda: list(project.path.glob("fork-server-*")), "the fork server")
-    fork_server = psutil.Process(int(mark.name.partition("-")[2]))
+    fork_server = psutil.Process(int(mark.name.rpartition("-")[2]))
     for process in (fork_server.parent(), fork_server):
         process.kill()
     sweep.fails()

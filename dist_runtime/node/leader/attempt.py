@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import math
 import signal
@@ -68,7 +67,7 @@ class AttemptMonitor:
         self._context, self._server, self._writer, self._state = context, server, writer, state
         self._id = AttemptId(writer.run.index, writer.attempt)
         self._files = ThreadPoolExecutor(1)  # one, so that writes keep their order
-        self._recording: asyncio.Task[None] | None = None
+        self._recording: asyncio.Future[None] | None = None
         self._watchdog = Watchdog(context.batch.policy.hang_timeout_s)
         self._beats: dict[Member, Heartbeat] = {}
         self._stacks: list[Stack] = []
@@ -78,7 +77,7 @@ class AttemptMonitor:
         self._deadline = math.inf  # of the attempt
         self._job_deadline = math.inf  # after which there would be no time left to close it
         self._deserted_s = 0.0
-        self._inquiry: asyncio.Task[None] | None = None
+        self._inquiries: list[asyncio.Future[None]] = []
         self._ticked = self._noted = time.monotonic()
         self._dumps = 0
         self._has_announced = False
@@ -98,7 +97,7 @@ class AttemptMonitor:
             for member in late:
                 self._state.lose(member.hello.host, "did not end its ranks")
         port.release()
-        for task in filter(None, [self._inquiry, self._recording]):
+        for task in filter(None, [*self._inquiries, self._recording]):
             task.cancel()
         await asyncio.to_thread(self._files.shutdown)  # the writer's next user is another thread
 
@@ -150,20 +149,17 @@ class AttemptMonitor:
         """Put the progress on record, and see whether `dist-sweep cancel` has marked the run."""
         state, writer = self._state, self._writer
         noted = writer.status.attempts[-1]
-        if (noted.steps, noted.saved_step, noted.announced_end) != (
-            state.steps,
-            state.saved_step,
-            self._announced_end,
-        ):
-            progress = {"steps": state.steps, "saved_step": state.saved_step, "can_resume": state.can_resume}
-            await self._on_disk(functools.partial(writer.note, announced_end=self._announced_end, **progress))
+        latest = {"steps": state.steps, "saved_step": state.saved_step, "announced_end": self._announced_end}
+        if any(getattr(noted, name) != value for name, value in latest.items()):
+            await self._on_disk(writer.note, can_resume=state.can_resume, **latest)
         if not state.is_cancelled and await self._on_disk(writer.is_cancelled):
             state.is_cancelled = True
             self._server.broadcast(AskToStop(attempt=self._id))
             self._end_within(self._context.batch.policy.signal_delay_s if state.is_listening else 0)
 
-    async def _on_disk(self, call: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._files.submit(call))
+    def _on_disk(self, call: Callable[..., T], *args: object, **kwargs: object) -> asyncio.Future[T]:
+        """Queue a call that may block on the file system. It need not be awaited."""
+        return tasks.spawn(asyncio.wrap_future(self._files.submit(call, *args, **kwargs)))
 
     async def _find_hang(self, is_doomed: bool) -> Failure | None:
         """Collect and write every rank's stack, and name the rank that holds up the rest."""
@@ -181,14 +177,14 @@ class AttemptMonitor:
             return None
         self._dumps += 1
         path = folder.stacks_log(self._writer.output_dir, self._writer.attempt, self._dumps)
-        self._files.submit(_write_stacks, path, stacks.full_report(found, quiet))
+        self._on_disk(_write_stacks, path, stacks.full_report(found, quiet))
         odd = stacks.odd_one_out(found, quiet)
         if not is_doomed:
             warning = (
                 f"No step for {self._watchdog.silence_s:.0f} s: {odd.headline}. All stacks are in {path}"
             )
-            self._files.submit(log.warning, "%s", warning)  # once the file that it names is there
-            self._files.submit(self._writer.note, warning=warning)
+            self._on_disk(log.warning, "%s", warning)  # once the file that it names is there
+            self._on_disk(self._writer.note, warning=warning)
         steps = self._state.steps
         alarm = "".join(f"{seen.headline}\n" for seen in self._state.failures[:1])
         details = f"{odd.traceback}{alarm}All stacks are in {path}"
@@ -242,7 +238,7 @@ class AttemptMonitor:
         if state.signals.keys() != signals_before or is_repeated:
             # Have the ranks save at once, and meanwhile ask how long they have.
             self._server.broadcast(AskToStop(attempt=self._id))
-            self._inquiry = tasks.spawn(self._plan_stop())
+            self._inquiries.append(tasks.spawn(self._plan_stop()))
 
     async def _plan_stop(self) -> None:
         """Ask SLURM why the signal came and when the job ends, and set the deadline by that."""

@@ -61,7 +61,9 @@ class Checkpointer:
         self._devices = usable_devices(self._runtime.devices, self._runtime.local_world_size)
         path = self._runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
         self._is_own_folder = directory is None
-        self._manager = CheckpointManager(options, path, self._prepare, self._runtime.devices)
+        self._manager = CheckpointManager(
+            options, path, self._prepare, self._runtime.devices, may_be_foreign=not self._is_own_folder
+        )
         self._epochs = Epochs(self._runtime.devices)
         self._buffer = HostBuffer()
         self._steps = 0

@@ -28,7 +28,7 @@ from dist_runtime.system import files
 log = logging.getLogger(__name__)
 
 # The trainings that this process has finished: by folder, the run and its steps until then.
-finished_trainings: dict[CheckpointDirectory, tuple[object, int]] = {}
+finished_trainings: dict[Path, tuple[object, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class CheckpointManager:
     Args:
         prepare: Returns the `Save` of the current state, given whether it may be written in the background.
         devices: Those that the training uses.
+        may_be_foreign: Whether `path` may be another run's folder, or each node's copy of one.
     """
 
     def __init__(
@@ -76,6 +77,8 @@ class CheckpointManager:
         path: Path,
         prepare: Callable[[bool], Save],
         devices: Sequence[torch.device],
+        *,
+        may_be_foreign: bool = False,
     ) -> None:
         self._keep, self._prepare = options.keep, prepare
         self._gpus = [device for device in devices if device.type == "cuda"]
@@ -87,10 +90,10 @@ class CheckpointManager:
         name, self._token, self._earlier_steps = self.collective.together(
             f"Using {path}",
             each=lambda: None,
-            then=lambda _: (str(path), uuid.uuid4().hex, _count_earlier_steps(CheckpointDirectory(path))),
+            then=lambda _: (str(path), uuid.uuid4().hex, 0 if may_be_foreign else _count_earlier_steps(path)),
             answer=tuple[str, str, int],
         )
-        self.directory = CheckpointDirectory(Path(name))
+        self.directory = CheckpointDirectory(path if may_be_foreign else Path(name))
         self._saves = 0
         self._error: Exception | None = None
         self._has_warned = False
@@ -122,7 +125,7 @@ class CheckpointManager:
     def finish(self, step: int) -> None:
         """Note that the training has ended, so that the run's next one counts on from here."""
         progress.own.beat(total := self._earlier_steps + step)
-        finished_trainings[self.directory] = hydra_run.identity(), total
+        finished_trainings[self.directory.path] = hydra_run.identity(), total
 
     def save(self, step: int, *, may_use_background: bool = False) -> None:
         """Save this step. Unless it is written in the background, it is committed on return."""
@@ -207,7 +210,7 @@ class CheckpointManager:
             )
 
 
-def _count_earlier_steps(directory: CheckpointDirectory) -> int:
+def _count_earlier_steps(folder: Path) -> int:
     """The steps of the run's earlier trainings, without which this one would long seem to make no progress.
 
     They are kept on disk, since a later attempt may skip those trainings.
@@ -215,12 +218,12 @@ def _count_earlier_steps(directory: CheckpointDirectory) -> int:
     earlier = {
         each: steps for each, (run, steps) in finished_trainings.items() if run is hydra_run.identity()
     }
-    if directory in earlier:
+    if folder in earlier:
         raise CheckpointError(
             "it is that of a training which this run has finished, so this one would resume from it. "
             "Give each its own: ResumeCallback(directory=...)."
         )
-    path, steps = directory.path / "earlier-steps.json", max(earlier.values(), default=0)
+    path, steps = folder / "earlier-steps.json", max(earlier.values(), default=0)
     if steps > (noted := files.read_if_present(path, int) or 0):
         files.write(path, steps)
     return max(steps, noted)
