@@ -47,6 +47,7 @@ def test_a_job_that_was_queued_before_an_upgrade_runs(own_cluster, sweep, job_id
         pytest.skip("a pickled function needs the Python and the Hydra that made it")
     lab, project = own_cluster("--nodes", "1", "--set", f"FirstJobId={job_id}")
     shutil.copytree(ROOT / "tests/stored/queued-c74a867", project.path, dirs_exist_ok=True)
+    (project.path / sweep / ".submitit").mkdir()  # empty until the job starts, so git does not keep it
     as_if_made_here(project)
     project.start("sbatch", f"{sweep}/.dist/batches/0.sh").succeeds()
     lab.run("scontrol", "release", str(job_id))

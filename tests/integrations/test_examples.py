@@ -15,6 +15,7 @@ def test_lightning(project):
     assert project.status().attempts[0].steps.last == 3 * 23
 
 
+@pytest.mark.slow
 def test_fsdp_and_an_evaluation_grid_over_its_checkpoints_in_one_allocation(cluster):
     training = ("hydra/launcher=dist_local", "epochs=3", "lr=0,1e-2")
     cluster.sweep("ranks_per_node=2", *training, app=EXAMPLES / "train_fsdp.py").succeeds()
