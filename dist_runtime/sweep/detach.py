@@ -57,10 +57,9 @@ def quietly(sweep_state: SweepState, caveat: str = "") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as left:
-        for view in (
-            view for view in _run_here(sweep_state) if view.is_live
-        ):  # or they would count as failed
-            sweep_state.record.run(view.index).cancel(view.plan)
+        for view in _run_here(sweep_state):
+            if view.is_live:  # it would count as failed
+                sweep_state.record.run(view.index).cancel(view.plan)
         log.warning("%s", f"{farewell(sweep_state)}\n{caveat}".rstrip())
         raise SystemExit(128 + (left.args[0] if isinstance(left, _Left) else signal.SIGINT)) from None
     finally:

@@ -45,10 +45,8 @@ class SweepLauncher:
                 "next runs. Leave wait=true, and start the command in tmux or as a small job."
             )
         self._older_id = output_dirs.replaceable_sweep(self._record)
-        self._planner, self._sweep_state = (
-            Planner(loader, config),
-            SweepState(self._record, is_local=is_local),
-        )
+        self._planner = Planner(loader, config)
+        self._sweep_state = SweepState(self._record, is_local=is_local)
         self._submitter = Submitter(self._sweep_state, self._sweep)
         self._run_folders: dict[Path, int] = {}
         self._code: Code | None = None

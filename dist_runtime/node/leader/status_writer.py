@@ -25,12 +25,8 @@ class StatusWriter:
     """Keeps one run's status in memory, and writes it while this job has the run."""
 
     def __init__(self, context: JobContext, run: Run, may_write: Callable[[], bool]) -> None:
-        self._context, self._task, self._plan, self._may_write = (
-            context,
-            context.job.task,
-            context.batch.plan,
-            may_write,
-        )
+        self._context, self._may_write = context, may_write
+        self._task, self._plan = context.job.task, context.batch.plan
         self.run, self.record = run, context.sweep_record.run(run.index)
         self.starts_late = False
         found = self.record.read_status()
@@ -127,9 +123,8 @@ class StatusWriter:
             log.error("%s", attempt.account)
         if attempt.failure is not None:
             path = folder.failure_log(self.output_dir)
-            with contextlib.suppress(
-                OSError
-            ):  # an output folder that cannot be written may be the very failure
+            # An output folder that cannot be written may be the very failure.
+            with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a", errors="backslashreplace") as file:
                     file.write(f"Attempt {self.attempt}: {attempt.account}\n\n")

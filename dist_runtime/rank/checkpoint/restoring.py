@@ -48,13 +48,8 @@ class Restorer:
         collective: StoreCollective,
         devices: Sequence[torch.device],
     ) -> None:
-        self._directory, self._shared, self._own, self._collective, self._devices = (
-            directory,
-            shared,
-            own,
-            collective,
-            devices,
-        )
+        self._directory, self._shared, self._own = directory, shared, own
+        self._collective, self._devices = collective, devices
         self._restored: Restored | None = None
 
     def restore(self) -> Restored | None:

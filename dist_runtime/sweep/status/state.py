@@ -134,9 +134,8 @@ class SweepState:
 
         One with no answer on record is being submitted, or its author was killed around its sbatch.
         """
-        is_in_hand = _is_at_work(
-            batch.author
-        )  # asked first: once it is gone, it has written all that it will
+        # Asked first: once the author is gone, it has written all that it will.
+        is_in_hand = _is_at_work(batch.author)
         path = self.record.submission_file(batch.number)
         sent = self._tolerating(path, lambda path: files.read(path, Submission))
         if sent is None and not is_in_hand:
