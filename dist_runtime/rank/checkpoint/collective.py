@@ -49,6 +49,11 @@ class StoreCollective:
                 f"{doing} timed out waiting for other ranks. "
                 "Every rank must make the same Checkpointer calls."
             ) from error
+        except dist.DistNetworkError:
+            if outcome.error is None:
+                raise
+            # Rank 0 has heard of our error and left with the store. That must not hide the error.
+            final = outcome
         if final.error is not None:
             kind = CheckpointError if final.rank == self.rank else PeerCheckpointError
             raise kind(f"{doing} failed on rank {final.rank}: {final.error}") from cause
