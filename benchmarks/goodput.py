@@ -26,12 +26,12 @@ def compare(lab: Lab, _runs: int) -> Iterator[str]:
     shares = iter(_goodputs(lab, plans))
     for what, intervals in settings.items():
         found = {name: next(shares) for name in intervals}
-        ours, *collective = (f"{found[name]:.1%}, every {every} steps" for name, every in intervals.items())
+        ours, *peers = (f"{found[name]:.1%}, every {every} steps" for name, every in intervals.items())
         lead = found[OURS] - max(found[STOCK], found[FORKING])
         yield rows.row(
             f"Goodput with a crash every minute; save interval {what}",
             ours,
-            f"{STOCK} {collective[0]}; {FORKING} {collective[1]}",
+            f"{STOCK} {peers[0]}; {FORKING} {peers[1]}",
             f"{100 * lead:+.1f} points",
             "at least 95%, and ahead",
             found[OURS] >= 0.95 and lead > 0,

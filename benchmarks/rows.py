@@ -30,9 +30,9 @@ def row(what: str, ours: str, beside: str, result: str, target: str, is_met: boo
 
 def ratio(what: str, unit: str, samples: Mapping[str, Sequence[float]], most: float | None) -> str:
     """Our median over that of the best of the others."""
-    collective = {name: values for name, values in samples.items() if name != "ours"}
-    share = statistics.median(samples["ours"]) / min(map(statistics.median, collective.values()))
-    beside = "; ".join(f"{name} {figure(values, unit)}" for name, values in collective.items())
+    peers = {name: values for name, values in samples.items() if name != "ours"}
+    share = statistics.median(samples["ours"]) / min(map(statistics.median, peers.values()))
+    beside = "; ".join(f"{name} {figure(values, unit)}" for name, values in peers.items())
     target, is_met = ("", None) if most is None else (f"at most {most:g}", share <= most)
     return row(what, figure(samples["ours"], unit), beside, f"{share:#.3g}", target, is_met)
 
