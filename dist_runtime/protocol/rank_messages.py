@@ -90,9 +90,7 @@ class Collectives(Struct, frozen=True):
     """How far a rank has come with its peers."""
 
     groups: dict[str, GroupProgress] = {}
-    awaited: list[
-        tuple[int, str]
-    ] = []  # the peer of each send or recv that has not completed, and which it is
+    awaited: list[tuple[int, str]] = []  # the peer and the name of each send or recv that is pending
     is_leaving: bool = False  # it is in destroy_process_group(), which can wait for the other ranks
     unwinding: Failure | None = None  # the exception whose `finally` or `except` has made that call
 

@@ -11,8 +11,8 @@ compare-and-set settles a round, so the ranks cannot see different outcomes.
 """
 
 import contextlib
+import functools
 import logging
-import signal
 import threading
 import time
 from datetime import timedelta
@@ -49,14 +49,8 @@ class Agreement:
         self._target: int | None = None
         self._is_underway = self._is_held = self._is_over = False
         # A connection of its own, because a waiting client blocks all other use of it.
-        self._thread = threading.Thread(
-            target=self._follow_rounds,
-            args=[torch_versions.clone(store)],
-            name="dist-runtime-agreement",
-            daemon=True,
-        )
-        with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            self._thread.start()
+        follow = functools.partial(self._follow_rounds, torch_versions.clone(store))
+        self._thread = processes.start_thread(follow, "dist-runtime-agreement")
 
     def boundary(self) -> None:
         """Pass a step boundary. `must_stop` and `must_save` are then the same on every rank."""

@@ -59,8 +59,7 @@ def report_when_quiet(send: Callable[[Quiet], None], describe: Callable[[Excepti
             if found != reported:
                 send(Quiet(reported := found))
 
-    with processes.signal_mask(signal.SIG_BLOCK, signal.valid_signals()):
-        threading.Thread(target=watch, name="dist-runtime-collectives", daemon=True).start()
+    processes.start_thread(watch, "dist-runtime-collectives", blocked=signal.valid_signals())
 
 
 def look() -> Collectives | None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import select
-import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -53,9 +52,7 @@ class Link:
                 callback()
 
         if self._listener is None:
-            self._listener = threading.Thread(target=wait, name="dist-runtime-link", daemon=True)
-            with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-                self._listener.start()
+            self._listener = processes.start_thread(wait, "dist-runtime-link")
 
     def _read_line(self) -> bytes:
         # Not a buffered file: a daemon thread that holds its lock aborts the interpreter's exit.

@@ -1,6 +1,5 @@
 """Starting NCCL within a time limit, which it does not have by itself."""
 
-import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -30,9 +29,7 @@ def start_within(timeout_s: float, device: torch.device, make_group: Callable[[]
         else:
             started.set_result(None)
 
-    # NCCL's threads inherit the mask, so signals keep going to the app's.
-    with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-        threading.Thread(target=start, name="dist-runtime-nccl-start", daemon=True).start()
+    processes.start_thread(start, "dist-runtime-nccl-start")  # NCCL's own threads inherit its signal mask
     if not wait([started], min(timeout_s, threading.TIMEOUT_MAX)).done:
         raise RendezvousError(
             f"NCCL did not start within {timeout_s:.0f} s, though all ranks had called init(). It may have "

@@ -94,6 +94,12 @@ def barrier(store: dist.Store, key: str, value: object, world_size: int, *, wait
         store.wait([f"{key}/all"])
 
 
+def delete_barrier(store: dist.Store, key: str) -> None:
+    """Remove the keys of a barrier that all ranks have left."""
+    for name in (key, f"{key}/count", f"{key}/all"):
+        store.delete_key(name)
+
+
 def of_this_run(purpose: str) -> tuple[dist.Store, int, int]:
     """Fresh keys for one purpose, with our rank and the world's size. All ranks ask in the same order."""
     if dist.is_initialized():

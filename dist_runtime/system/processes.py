@@ -4,7 +4,8 @@ import contextlib
 import ctypes
 import resource
 import signal
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 
 import psutil
 
@@ -42,6 +43,16 @@ def signal_mask(how: int, signals: Iterable[int]) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def start_thread(
+    work: Callable[[], None], name: str, *, daemon: bool = True, blocked: Iterable[int] = NOTICES
+) -> threading.Thread:
+    """Start a thread that never takes the `blocked` signals, so that they go to the app's threads."""
+    thread = threading.Thread(target=work, name=name, daemon=daemon)
+    with signal_mask(signal.SIG_BLOCK, blocked):
+        thread.start()
+    return thread
 
 
 def signal_on_parent_death(number: int) -> None:

@@ -53,10 +53,8 @@ def _prepare_process(link: Link) -> None:
     frozen_imports.import_from(link.assignment.code)
     cpython.set_multiprocessings_folder(link.assignment.scratch_dir)
     wrapt.register_post_import_hook(_adapt_torch, "torch")
-    wrapt.register_post_import_hook(
-        functools.partial(adapt_export, link.assignment.layout), "submitit.helpers"
-    )
     layout = link.assignment.layout
+    wrapt.register_post_import_hook(functools.partial(adapt_export, layout), "submitit.helpers")
     lightning.adapt_on_import(layout)
     accelerate.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.

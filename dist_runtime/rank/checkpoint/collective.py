@@ -65,8 +65,9 @@ class StoreCollective:
         if final is None:
             final, cause = self._attempt(lambda: then([each.value for each in outcomes]))
         self._store.set(f"{self._turn}/answer", files.encode(final).decode())
-        for suffix in ("", "/count", "/all", "/answer"):  # all have read the last turn's, or were not here
-            self._store.delete_key(f"{self._turn - 1}{suffix}")
+        # All have read the last turn's, or they would not be here.
+        stores.delete_barrier(self._store, str(self._turn - 1))
+        self._store.delete_key(f"{self._turn - 1}/answer")
         return cause
 
     def _attempt(self, action: Callable[[], object]) -> tuple[_Outcome, Exception | None]:

@@ -32,9 +32,8 @@ def write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
     This is what `dcp.save` does on each rank. We make its two exchanges through files, not collectives.
     """
     planner, writer = _FromSnapshot(snapshot), _writer(draft)
-    plan = writer.prepare_global_plan([snapshot.plan] * (rank + 1))[
-        rank
-    ]  # its files are named by its position
+    # A plan's files are named by its position.
+    plan = writer.prepare_global_plan([snapshot.plan] * (rank + 1))[rank]
     results = []
     for number, items in enumerate(_items_by_file(snapshot)):
         prefix = plan.storage_data.prefix + (f"{number}_" if number else "")

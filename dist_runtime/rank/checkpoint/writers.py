@@ -1,6 +1,5 @@
 """The threads that write checkpoints in the background."""
 
-import signal
 import threading
 from collections.abc import Callable
 
@@ -12,8 +11,7 @@ _NAME = "dist-runtime-checkpoint"
 def start(write: Callable[[], None]) -> None:
     """Run a write in a thread of its own."""
     # No daemon, so that a process which ends meanwhile finishes the save first.
-    with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-        threading.Thread(target=write, name=_NAME).start()
+    processes.start_thread(write, _NAME, daemon=False)
 
 
 def wait_for_all() -> None:

@@ -49,16 +49,12 @@ class EventLog:
         elif view.state == "pending" and view.reason:
             yield logging.INFO, f"pending: {view.reason}"
         elif view.state == "completed":
-            result, secondary_failures = (
-                display.result_text(view)[:200],
-                last.secondary_failures if last else "",
-            )
-            text = (
-                "completed"
-                + f": {result}" * bool(result)
-                + f" ({secondary_failures})" * bool(secondary_failures)
-            )
-            yield logging.WARNING if secondary_failures else logging.INFO, text
+            result = display.result_text(view)[:200]
+            text = f"completed: {result}" if result else "completed"
+            if last and last.secondary_failures:
+                yield logging.WARNING, f"{text} ({last.secondary_failures})"
+            else:
+                yield logging.INFO, text
         elif not view.is_live:
             cause = last.failure.what if last and last.failure else view.reason
             level = logging.ERROR if view.state == "failed" else logging.INFO
