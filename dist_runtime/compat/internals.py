@@ -76,6 +76,9 @@ SEQUENCE_NUMBER = Internal(
     "telling who waits for whom",
     is_optional=True,
 )
+GET_BACKEND = Internal(
+    "torch.distributed", "ProcessGroup._get_backend", "leaving a gloo group without a hang", is_optional=True
+)
 WORKER_LOOP = Internal(
     "torch.utils.data._utils.worker", "_worker_loop", "loader workers that outlive SLURM's warning"
 )

@@ -1,10 +1,12 @@
 """What we need of torch that has no public way."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from dist_runtime.compat import guards, internals
@@ -19,6 +21,27 @@ def replace_store_creation(create_store: Callable[..., dist.Store]) -> None:
     """Have `init_process_group()` get its store from this function."""
     guards.check(internals.CREATE_STORE)
     vars(sys.modules[internals.CREATE_STORE.module])[internals.CREATE_STORE.name] = create_store
+
+
+@functools.cache
+def destroy_gloo_without_the_gil() -> None:
+    """Keep `destroy_process_group()` from hanging just after a collective, as it can before torch 2.8.
+
+    There a group waits for gloo's threads while it holds the GIL, which one of them needs to free a tensor.
+    The backend's own object lets go of the GIL, so we make that the last to be dropped.
+    """
+    if torch.__version__ >= "2.8" or not guards.check(internals.GROUPS, internals.GET_BACKEND):
+        return
+    c10d, cpu = dist.distributed_c10d, torch.device("cpu")
+    destroy = c10d.destroy_process_group
+
+    @functools.wraps(destroy)
+    def destroy_backends_last(*args: Any, **kwargs: Any) -> None:
+        backends = [group._get_backend(cpu) for group in c10d._world.pg_map if cpu in group._device_types]
+        destroy(*args, **kwargs)
+        backends.clear()
+
+    dist.destroy_process_group = c10d.destroy_process_group = destroy_backends_last
 
 
 def default_store() -> dist.Store:

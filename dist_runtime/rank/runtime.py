@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar, overload
 import torch
 import torch.distributed as dist
 
-from dist_runtime.compat import accelerate
+from dist_runtime.compat import accelerate, torch_patches
 from dist_runtime.errors import Interrupted, StartupError
 from dist_runtime.protocol import placement
 from dist_runtime.protocol.devices import choose_devices, count_visible, devices_in, why_no_gpu
@@ -80,6 +80,7 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
         raise ValueError(f"timeout_s must be a positive number of seconds, not {timeout_s!r}.")
     hydra_run.refuse_ignored_launcher()
 
+    torch_patches.destroy_gloo_without_the_gil()
     place = placement.detect(os.environ)
     devices = _devices(place, backend)
     if devices[0].type == "cuda":

@@ -101,4 +101,5 @@ def _adapt_torch(_torch: object) -> None:
 
     torch_versions.switch_flight_recorder_on()
     torch_patches.check_torch()
+    torch_patches.destroy_gloo_without_the_gil()
     torch_patches.replace_store_creation(stores.store_for_a_group)

@@ -1,10 +1,11 @@
 import os
+import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from dist_runtime import init
+from dist_runtime import distributed, init
 from support.ranks import values_of
 
 
@@ -23,3 +24,13 @@ def test_a_restart_that_torchruns_agents_count_differently(tmp_path):
 
     for attempt, counts in enumerate([(0, 0, 0), (0, 1, 1), (1, 1, 0)]):
         assert values_of(3, tmp_path, lambda counts=counts: life(counts)) == [(attempt, 3)] * 3
+
+
+def test_leaving_a_group_right_after_a_collective_never_hangs(tmp_path):
+    def run():
+        sys.setswitchinterval(60)  # so that gloo's thread still waits for the GIL as the group goes
+        for _ in range(30):
+            distributed(lambda: dist.all_reduce(torch.ones(1), async_op=True).wait())()
+        return dist.is_initialized()
+
+    assert values_of(2, tmp_path, run) == [False, False]
