@@ -25,8 +25,7 @@ def main(cfg: DictConfig) -> float:
     loader = DataLoader(train_data, batch_size=max(1, cfg.batch_size // rt.world_size), sampler=sampler)
 
     net = make_net().to(rt.device)
-    # Otherwise DDP sums in another order just after a resume, which changes the last bits.
-    model = DistributedDataParallel(net, find_unused_parameters=True)
+    model = DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(model.parameters(), lr=cfg.lr)
 
     checkpoints = dist_runtime.Checkpointer({"model": model, "optimizer": optimizer})
@@ -37,7 +36,6 @@ def main(cfg: DictConfig) -> float:
             loss.backward()
             optimizer.step()
             checkpoints.step()  # saves when due; saves and leaves when SLURM wants the nodes
-    checkpoints.save()  # for score.py
 
     result = accuracy(net, validation_data, rt)
     log.info("lr=%g on %d ranks: validation accuracy %.4f", cfg.lr, rt.world_size, result)

@@ -33,7 +33,6 @@ def main(cfg: DictConfig) -> float:
             nn.functional.cross_entropy(model(images.to(rt.device)), labels.to(rt.device)).backward()
             optimizer.step()
             checkpoints.step()
-    checkpoints.save()
     return accuracy(model, validation_data, rt)
 
 

@@ -34,7 +34,7 @@ class Classifier(lightning.LightningModule):
 def main(cfg: DictConfig) -> float:
     lightning.seed_everything(cfg.seed)
     resume = ResumeCallback()
-    logger = CSVLogger(HydraConfig.get().runtime.output_dir)  # a version_N for each attempt
+    logger = CSVLogger(HydraConfig.get().runtime.output_dir, version=0)
     trainer = lightning.Trainer(max_epochs=cfg.epochs, callbacks=[resume], logger=logger)
 
     train_data, validation_data = load_data()

@@ -13,6 +13,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The lab's nodes have more CPUs on paper than the machine has, and OpenMP's idle threads would spin on them.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["WANDB_MODE"] = "offline"
+# torch looks up the name of every peer, loopback too. That would leave the machine, and can stall for seconds.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,6 +24,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
         if "lab_is_available" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
+
+
+@pytest.fixture(autouse=True)
+def dns_for_downloads(request, monkeypatch):
+    if any(map(request.node.get_closest_marker, ["download", "install"])):
+        monkeypatch.delenv("RES_OPTIONS")
 
 
 @pytest.fixture

@@ -62,6 +62,8 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
     click.echo(display.printable(str(opened.sweep_state.record.sweep_dir)))
     console = Console(width=None if sys.stdout.isatty() else 1000)
     console.print(display.table(views, len(views) if shows_all else _MOST_ROWS))
+    for warning in display.warnings(views):
+        click.echo(display.printable(warning))
     for problem in (*opened.problems, *(view.reason for view in views if view.is_damaged)):
         click.echo(display.printable(problem), err=True)
 

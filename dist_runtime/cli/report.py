@@ -58,7 +58,7 @@ def render(opened: Opened, views: list[RunState]) -> str:
                 (plan.code.commit, plan.code.is_dirty) for plan in plans.values() if plan.code.commit
             )
         ),
-        problems=opened.problems,
+        problems=[*opened.problems, *display.warnings(views)],
         rows=rows,
         varying=varying,
         constant=[f"{key}={rows[0].values[key]}" for key in keys if key not in varying],

@@ -25,6 +25,7 @@ def _run(opened: Opened, view: RunState) -> dict[str, Any]:
         "state": view.state,
         "reason": view.reason,
         "result": view.result,
+        "warnings": view.warnings,
         "job_id": view.job_id,
         "output_dir": output_dir and str(output_dir),
         "step": display.step_of(view),

@@ -20,6 +20,7 @@ _LIGHTNING = "2.4 to 2.6, and from 1.9 without the callback"
 TESTED_VERSIONS = {
     "Python": "3.10 to 3.13",
     "hydra": "1.3 and 1.4",
+    "omegaconf": "2.3 and 2.4",
     "torch": "2.4 to 2.14",
     "submitit": "1.5",
     "lightning": _LIGHTNING,

@@ -11,7 +11,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from dist_runtime.compat import frozen_imports, hydra_versions
+from dist_runtime.compat import frozen_code, hydra_versions
 from dist_runtime.protocol.rank_messages import Assignment
 from dist_runtime.record.plan import JOB_ID_MARK, Run, Sweep
 
@@ -19,7 +19,7 @@ from dist_runtime.record.plan import JOB_ID_MARK, Run, Sweep
 def make_loader(sweep: Sweep) -> ConfigLoader:
     """Start Hydra with the search path that the sweep was submitted with."""
     Plugins.instance()  # the scan registers the launchers' configs
-    frozen_imports.compose_from_copy()
+    frozen_code.compose_from_copy()
     search_path = ConfigSearchPathImpl()
     for provider, path in sweep.search_path:
         search_path.append(provider, path)
@@ -33,6 +33,7 @@ def compose(loader: ConfigLoader, assignment: Assignment) -> DictConfig:
     config = loader.load_configuration(
         sweep.config_name, [*sweep.hydra_overrides, *run.overrides], RunMode.RUN
     )
+    frozen_code.name_original_sources(config.hydra.runtime.config_sources)
     submitted = datetime.fromtimestamp(sweep.created)
     hydra_versions.replace_resolver("now", lambda pattern: submitted.strftime(pattern))
     for cached in run.cached:

@@ -23,6 +23,7 @@ SPAWN_DATA = Internal(
     "multiprocessing.spawn", "get_preparation_data", "frozen code in spawned workers", ("name",)
 )
 GET_CODE = Internal("importlib.machinery", "SourceFileLoader.get_code", "frozen code", ("fullname",))
+FIND_SPEC = Internal("importlib.machinery", "FileFinder.find_spec", "frozen code", ("fullname", "target"))
 OPEN_CODE = Internal("io", "open_code", "a frozen script")
 INTERPRETER_FLAGS = Internal(
     "subprocess", "_args_from_interpreter_flags", "passing Python's flags on to the ranks"
@@ -48,7 +49,10 @@ CONFIG_SOURCES = Internal("hydra._internal.sources_registry", "SourcesRegistry.r
 BASIC_SWEEPER = Internal(
     "hydra._internal.core_plugins.basic_sweeper", "BasicSweeper", "telling whether a sweeper needs results"
 )
-HYDRA = [RUN_HYDRA, CREATE_HYDRA, SEARCH_PATH, CALLBACKS, CONFIG_SOURCES, BASIC_SWEEPER]
+RESOLVERS = Internal(
+    "omegaconf.basecontainer", "BaseContainer._resolvers", "the resolvers of Hydra's callbacks"
+)
+HYDRA = [RESOLVERS, RUN_HYDRA, CREATE_HYDRA, SEARCH_PATH, CALLBACKS, CONFIG_SOURCES, BASIC_SWEEPER]
 SUBMITIT_EXPORT = Internal(
     "submitit.helpers",
     "TorchDistributedEnvironment.export",
@@ -90,6 +94,10 @@ GET_ITERATOR = Internal(
 FILE_PREFIX = Internal(
     "torch.distributed.checkpoint.filesystem", "_StoragePrefix", "saving in several files", ("prefix",)
 )
+DDP_PRE_FORWARD = Internal(
+    "torch.nn.parallel.distributed", "DistributedDataParallel._pre_forward", "resuming DDP with the same sums"
+)
+DDP_PREPARE = Internal("torch.distributed", "Reducer.prepare_for_backward", "resuming DDP with the same sums")
 
 # Lightning, in an app that knows nothing of us. No version's import may fail for these.
 TRAINER_INIT = Internal(

@@ -5,6 +5,7 @@ of it would raise in the rank before the rank could save. Yet `terminate()` must
 worker takes the signal in a thread and looks at who sent it.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -24,11 +25,16 @@ from dist_runtime.system.processes import signal_mask
 
 _TERM = {signal.SIGTERM}
 
+_arrivals: int | None = None
+_has_handled = False
+
 
 def on_sigterm(callback: Callable[[], None]) -> None:
     """Have SIGTERM call back instead of ending this process or its loader workers."""
 
     def handle(_number: int, _frame: object) -> None:
+        if signal.getsignal(signal.SIGTERM) is handle:  # else the app's handler has passed it on
+            _take_arrivals()
         callback()
 
     def reset_in_child() -> None:
@@ -38,6 +44,33 @@ def on_sigterm(callback: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, handle)
     os.register_at_fork(after_in_child=reset_in_child)
     shield_workers()
+
+
+def note_arrivals() -> None:
+    """Have Python note each signal in a pipe, so that we see a SIGTERM that the app's own handler takes."""
+    global _arrivals
+    _arrivals, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=_stop_noting)
+
+
+def app_has_handled_one() -> bool:
+    """Whether a SIGTERM has gone to a handler of the app's. If the app then ends, it has not finished."""
+    global _has_handled
+    _has_handled = _has_handled or signal.SIGTERM in _take_arrivals()
+    return _has_handled
+
+
+def _take_arrivals() -> bytes:
+    with contextlib.suppress(BlockingIOError):
+        return b"" if _arrivals is None else os.read(_arrivals, 2**16)
+    return b""
+
+
+def _stop_noting() -> None:
+    global _arrivals
+    _arrivals = None
+    signal.set_wakeup_fd(-1)
 
 
 def keeping_sigterm(register_handlers: Callable[[], None]) -> None:

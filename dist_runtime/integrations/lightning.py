@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,15 +17,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from dist_runtime.compat import guards, internals, lightning, sigterm
-from dist_runtime.integrations import _callback, _versions
+from dist_runtime.integrations import _callback, _lightning_logs, _versions
 from dist_runtime.integrations._lightning_data import Feed
 from dist_runtime.protocol import progress
-from dist_runtime.rank.checkpoint import directory, serialisation
+from dist_runtime.rank import warnings
+from dist_runtime.rank.checkpoint import directory, integrity, metrics, serialisation, tracing
 from dist_runtime.rank.checkpoint.saving import rank_file
 
 __all__ = ["ResumeCallback"]
-
-log = logging.getLogger(__name__)
 
 _FILE = "lightning.ckpt"
 _BATCHES_BEFORE_WARNING = 100
@@ -87,10 +85,15 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
     def on_exception(self, trainer: object, pl_module: object, exception: BaseException) -> None:
         self._end_fit()
 
+    def on_train_batch_end(self, *_: object, **__: object) -> None:
+        progress.own.keep_alive()
+        if self._fit is not None:
+            self._fit.after_batch()
+
     def _still_alive(self, *_: object, **__: object) -> None:
         progress.own.keep_alive()
 
-    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _still_alive
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _still_alive
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_fit": None}
@@ -104,12 +107,14 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
 class _Fit:
     """One call of `fit`, with our steps put into that Trainer's loops."""
 
+    how_to_resume = "Pass ckpt_path=callback.latest() to fit()"
+
     def __init__(self, trainer: Any, callback: ResumeCallback) -> None:
         self._trainer, self._feed = trainer, Feed(trainer)
-        self._training = callback._start_training(
-            self._write, trainer.strategy.root_device, "Pass ckpt_path=callback.latest() to fit()"
-        )
-        self.manager = self._training.manager
+        self._loop = _callback.FrameworkLoop(callback, self, trainer.strategy.root_device)
+        self.manager = self._loop.manager
+        self._epoch: int | None = None  # of the last batch
+        self._sums: dict[str, dict[str, Any]] = {}  # restored, for values that have yet to be logged again
         self._batches, self._accumulation = 0, trainer.accumulate_grad_batches
         self._placed_by_logger = [
             each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None
@@ -124,6 +129,26 @@ class _Fit:
             (loop.epoch_loop, "advance", self._before_batch),
         ):
             self._patch(owner, name, around, is_in_use=lambda: callback in trainer.callbacks)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        model: torch.nn.Module = self._trainer.lightning_module
+        return model
+
+    def observe(self) -> tracing.Observation:
+        trainer, modules = self._trainer, dict(self.model.named_modules())
+        state = {
+            # Not state_dict(), which under FSDP gathers.
+            "model": dict([*self.model.named_parameters(), *self.model.named_buffers()]),
+            "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers],
+            "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+            "metrics": metrics.capture(modules),
+        }
+        return tracing.Observation(state, self._epoch)
+
+    def after_batch(self) -> None:
+        if self._sums:
+            _lightning_logs.add_sums(self._trainer, self._sums)
 
     def keep_best_models(self, states: dict[str, Any]) -> None:
         """Point each ModelCheckpoint at its earlier folder.
@@ -160,19 +185,24 @@ class _Fit:
             self._take_up()
         self._batches += 1
         if self._batches == _BATCHES_BEFORE_WARNING * self._accumulation and not self._trainer.global_step:
-            log.warning(
-                "trainer.global_step is still 0 after %d batches, so nothing is saved. Step the optimizers "
-                "that self.optimizers() returns, and not the raw ones.",
-                self._batches,
+            warnings.warn(
+                f"trainer.global_step is still 0 after {self._batches} batches, so nothing is saved. Step "
+                "the optimizers that self.optimizers() returns, and not the raw ones."
             )
-        self._training.boundary(self._trainer.global_step)
+        self._loop.boundary(self._trainer.global_step)
+        if self._epoch not in (None, self._trainer.current_epoch):
+            self._sums.clear()
+        self._epoch = self._trainer.current_epoch
         advance(fetcher)
 
     def _take_up(self) -> None:
         trainer, path = self._trainer, self._own_file()
         if path is None:
             if trainer.ckpt_path and Path(trainer.ckpt_path).name == _FILE and trainer.is_global_zero:
-                log.warning("%s is from other ranks: this epoch's batches start again.", trainer.ckpt_path)
+                warnings.warn(
+                    f"{trainer.ckpt_path} is from other ranks: this epoch's batches start again. "
+                    "For an exact resume, keep the number of ranks."
+                )
             return
         with path.open("rb") as file:
             saved = serialisation.load(file, [trainer.strategy.root_device])
@@ -185,6 +215,10 @@ class _Fit:
                 loop._restarting = False
         trainer.callback_metrics.update(saved["metrics"])
         trainer.accumulate_grad_batches = saved["accumulation"] or trainer.accumulate_grad_batches
+        # Only now, after the app's on_train_start, where projects reset their metrics.
+        metrics.apply(dict(self.model.named_modules()), saved.get("torchmetrics", {}))
+        _lightning_logs.apply_csv(trainer, saved.get("csv", {}))
+        self._sums = saved.get("sums", {})
         self._feed.apply(saved["feed"])
 
     def _own_file(self) -> Path | None:
@@ -193,11 +227,11 @@ class _Fit:
         collective = self.manager.collective
         is_ours = (
             directory.is_checkpoint(folder)
-            and directory.read_manifest(folder).world_size == collective.world_size
+            and integrity.read_manifest(folder).world_size == collective.world_size
         )
         return folder / rank_file(collective.rank) if is_ours else None
 
-    def _write(self, draft: Path) -> None:
+    def write(self, draft: Path) -> None:
         trainer = self._trainer
         with _writing_at_once(trainer.strategy):
             trainer.save_checkpoint(draft / _FILE, weights_only=False)
@@ -206,6 +240,9 @@ class _Fit:
         own = {
             "metrics": dict(trainer.callback_metrics),
             "accumulation": None if accumulation == self._accumulation else accumulation,
+            "torchmetrics": metrics.capture(dict(self.model.named_modules())),
+            "csv": _lightning_logs.capture_csv(trainer),
+            "sums": self._sums | _lightning_logs.capture_sums(trainer),
             "feed": self._feed.capture(),
         }
         torch.save(own, draft / rank_file(self.manager.collective.rank))

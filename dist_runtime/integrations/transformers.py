@@ -8,16 +8,19 @@ They come as a step begins, when the last one's evaluation is over and the Train
 import contextlib
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dist_runtime.compat import guards, internals
 from dist_runtime.errors import StartupError
 from dist_runtime.integrations import _callback
 from dist_runtime.protocol import placement, progress
-from dist_runtime.rank.checkpoint import directory
+from dist_runtime.rank.checkpoint import directory, tracing
 
 try:
     import transformers
@@ -57,13 +60,10 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
             )
         if state.global_step:
             args.eval_on_start = False  # it would count for early stopping and the best model
-        self._trainer = _calling_trainer(args)
-        self._training = self._start_training(
-            self._write, args.device, "Pass resume_from_checkpoint=callback.latest() to train()"
-        )
+        self._loop = _callback.FrameworkLoop(self, _Train(_calling_trainer(args)), args.device)
 
     def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
-        self._training.boundary(state.global_step)
+        self._loop.boundary(state.global_step)
 
     # The Trainer restores the random state before an epoch's first batch is read, and after any other.
     on_epoch_begin = on_step_begin
@@ -74,9 +74,32 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
     on_substep_end = on_prediction_step
 
     def on_train_end(self, args: object, state: Any, *_: object, **__: object) -> None:
-        self._training.manager.finish(state.global_step)
+        self._loop.manager.finish(state.global_step)
 
-    def _write(self, draft: Path) -> None:
+
+class _Train:
+    """One call of `train`."""
+
+    how_to_resume = "Pass resume_from_checkpoint=callback.latest() to train()"
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @property
+    def model(self) -> torch.nn.Module:
+        model: torch.nn.Module = self._trainer.model
+        return model
+
+    def observe(self) -> tracing.Observation:
+        trainer = self._trainer
+        state = {
+            "model": dict([*self.model.named_parameters(), *self.model.named_buffers()]),
+            "optimizer": trainer.optimizer.state_dict(),
+            "scheduler": trainer.lr_scheduler.state_dict(),
+        }
+        return tracing.Observation(state, math.ceil(trainer.state.epoch) - 1)
+
+    def write(self, draft: Path) -> None:
         trainer = self._trainer
         # With a save strategy, the Trainer would take this folder for the home of its best model.
         for_us = {"save_strategy": "no", "save_only_model": False, "push_to_hub": False}

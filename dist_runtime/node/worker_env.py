@@ -1,5 +1,6 @@
-"""What a task's fork server and its ranks are started with, as pure functions."""
+"""What a task's fork server and its ranks are started with."""
 
+import os
 from collections.abc import Mapping
 
 from dist_runtime.node.context import JobContext
@@ -37,7 +38,15 @@ def fork_server_environment(context: JobContext, inherited: Mapping[str, str]) -
     env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
     if interface := context.batch.policy.network_interface:
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    return {**env, **inherited, **context.runs[0].startup_env, COMMAND_VARIABLE: context.sweep.fingerprint}
+    env |= {**inherited, **context.runs[0].startup_env, COMMAND_VARIABLE: context.sweep.fingerprint}
+    if layout.ranks_per_task > 1 or not os.path.exists(f"/proc/self/fd/{env.get('PMI_FD', 'none')}"):
+        env.pop("PMI_FD", None)  # in a rank, that number would be some other file's
+    return env
+
+
+def pmi_fds(env: Mapping[str, str]) -> list[int]:
+    """The descriptor on which MPI talks to srun, if the task has one for its only rank."""
+    return [int(env["PMI_FD"])] if "PMI_FD" in env else []
 
 
 def is_placed_by_openmp(env: Mapping[str, str]) -> bool:

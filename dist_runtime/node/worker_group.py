@@ -157,7 +157,9 @@ class WorkerGroup:
         command = [sys.executable, "-u", *sweep.python_flags, *entry, files.encode(config).decode()]
         with theirs, processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
             self._fork_server = subprocess.Popen(
-                command, env=self._env, pass_fds=[theirs.fileno(), self._staged.fd]
+                command,
+                env=self._env,
+                pass_fds=[theirs.fileno(), self._staged.fd, *worker_env.pmi_fds(self._env)],
             )
 
     async def _fork(self, assignment: Assignment) -> _Rank:

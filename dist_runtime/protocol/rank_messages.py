@@ -11,6 +11,12 @@ from dist_runtime.record.status import Failure
 
 COMMAND_VARIABLE = "DIST_RUNTIME_COMMAND"
 
+# Ranks find this out from their loaders, and the leader from their last steps. One text makes it one warning.
+UNEQUAL_STEPS = (
+    "The ranks take unequal numbers of steps, so after an interruption they would not go on from where each "
+    "one was. Give every rank the same number of batches, as DistributedSampler does, and call step() on all."
+)
+
 
 class Assignment(Struct, frozen=True, tag=True):
     """The first thing that a rank is told."""
@@ -77,6 +83,16 @@ class Terminated(Struct, frozen=True, tag=True):
     """This rank was sent SIGTERM, and lives on."""
 
 
+class Warned(Struct, frozen=True, tag=True):
+    """Something puts the run's result at risk. The text gives the cause and the cure."""
+
+    text: str
+
+
+class Rehearsing(Struct, frozen=True, tag=True):
+    """The ranks stop at this step because `check_resume` wants them restarted."""
+
+
 class GroupProgress(Struct, frozen=True):
     """One rank's part in a group of ranks that all make the same collectives."""
 
@@ -111,4 +127,6 @@ class Exited(Struct, frozen=True, tag=True):
     native_error: str = ""  # what C++ code printed as it aborted the process
 
 
-Report = Finished | Quit | Failed | Listening | Saved | Stopped | Terminated | Quiet | Exited
+Report = (
+    Finished | Quit | Failed | Listening | Saved | Stopped | Terminated | Warned | Rehearsing | Quiet | Exited
+)

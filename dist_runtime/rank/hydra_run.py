@@ -1,6 +1,7 @@
 """What `init()` needs from the Hydra run that it is called in, if there is one."""
 
 import logging
+import os
 import re
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from hydra.errors import CompactHydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from dist_runtime.rank import link
+from dist_runtime.protocol import placement
+from dist_runtime.rank import link, warnings
 from dist_runtime.record import folder
 
 
@@ -30,22 +32,28 @@ def original_cwd() -> Path:
     return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
 
 
-def refuse_ignored_launcher() -> None:
-    """Raise if our launcher is named without -m.
+def check_launcher_is_used() -> None:
+    """Without -m, Hydra drops the launcher in silence and the app trains on the login node.
 
-    Without -m, Hydra drops the launcher in silence and the app trains on the login node.
+    That is an error if the command names our launcher. If only the config does, it may be a debugging run.
     """
     if link.current() is not None or not HydraConfig.initialized():
         return
     hydra = HydraConfig.get()
     if hydra.mode is RunMode.MULTIRUN or not isinstance(hydra, DictConfig):
         return
+    if "hydra_dist_launcher" not in OmegaConf.select(hydra, "launcher._target_", default=""):
+        return
     overrides = map(str, OmegaConf.to_container(hydra.overrides.hydra) or [])
-    named = [text for text in overrides if re.match(r"\+*hydra[/.]launcher[=.]", text)]
-    if named and "hydra_dist_launcher" in OmegaConf.select(hydra, "launcher._target_", default=""):
+    if named := [text for text in overrides if re.match(r"\+*hydra[/.]launcher[=.]", text)]:
         raise CompactHydraException(
             f"{named[0]} has no effect without -m, so this would run here as a single process. "
             "Add -m (--multirun), also for one run."
+        )
+    if not (placement.in_parallel_step(os.environ) or "RANK" in os.environ):
+        warnings.warn(
+            "The config chooses a launcher, which has no effect without -m, so this runs here as a single "
+            "process. Add -m (--multirun) to use it, or set hydra.mode=MULTIRUN in the config."
         )
 
 

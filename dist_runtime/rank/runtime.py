@@ -78,7 +78,7 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
             _leave()
     if not timeout_s > 0:
         raise ValueError(f"timeout_s must be a positive number of seconds, not {timeout_s!r}.")
-    hydra_run.refuse_ignored_launcher()
+    hydra_run.check_launcher_is_used()
 
     torch_patches.destroy_gloo_without_the_gil()
     place = placement.detect(os.environ)

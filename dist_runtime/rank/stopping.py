@@ -16,6 +16,7 @@ from dist_runtime.rank.agreement import Agreement
 _agreement: Agreement | None = None
 _has_notice = False
 _was_answered = False
+_answered_at: int | None = None
 
 
 def should_stop(step: int | None = None) -> bool:
@@ -37,8 +38,8 @@ def should_stop(step: int | None = None) -> bool:
 
 def answer(step: int | None) -> None:
     """Note that the app has been told to stop. It is interrupted and not finished, however it leaves."""
-    global _was_answered
-    _was_answered = True
+    global _was_answered, _answered_at
+    _was_answered, _answered_at = True, step
     if supervisor := link.current():
         supervisor.stopped_at = Saved(step)
 
@@ -46,6 +47,11 @@ def answer(step: int | None) -> None:
 def was_answered() -> bool:
     """Whether the app has been told to stop."""
     return _was_answered
+
+
+def answered_at() -> int | None:
+    """The step at which the app was told to stop, if it has been and had given one."""
+    return _answered_at
 
 
 def listen() -> Agreement:

@@ -24,6 +24,12 @@ class RunRecord:
     def result_file(self) -> Path:
         return self.path / "result.pkl"
 
+    def trace_file(self, rank: int) -> Path:
+        return self.path / f"trace-{rank}.jsonl"
+
+    def resolvers_file(self, attempt: int) -> Path:
+        return self.path / f"resolvers-{attempt}.pkl"
+
     def meeting_file(self, life: str) -> Path:
         return self.path / f"meeting-{life}.json"
 
@@ -66,7 +72,7 @@ class RunRecord:
 
     def sweep_up(self) -> None:
         """Remove what killed writers left. Only while none of the run's processes is writing."""
-        for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*"):
+        for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*", "resolvers-*"):
             for leftover in self.path.glob(pattern):
                 leftover.unlink(missing_ok=True)
 
@@ -103,6 +109,10 @@ class SweepRecord:
     @property
     def function_file(self) -> Path:
         return self.path / "function.pkl"
+
+    @property
+    def callbacks_file(self) -> Path:
+        return self.path / "callbacks.pkl"
 
     def code_dir(self, name: str) -> Path:
         return self.path / "code" / name

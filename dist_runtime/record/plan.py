@@ -45,6 +45,7 @@ class Sweep(Struct, frozen=True):
     config_name: str | None
     search_path: list[tuple[str, str]]
     hydra_overrides: list[str]
+    script_env: dict[str, str] = {}  # the start-up variables that the script's own top-level code has set
 
     def run_id(self, run: "Run") -> str:
         return f"{self.id}-{run.index}"
@@ -110,7 +111,14 @@ class CachedValue(Struct, frozen=True):
     value: str | int | float | bool | None
 
 
-class Run(Struct, frozen=True):
+class ResumeCheck(Struct, frozen=True):
+    """What `check_resume` asks of a run: to trace this many steps, and to restart after some."""
+
+    steps: int
+    restarts_after: list[int] = []  # a step for each attempt
+
+
+class Run(Struct, frozen=True, omit_defaults=True):
     """One configuration of a sweep, and its folder."""
 
     index: int
@@ -119,6 +127,7 @@ class Run(Struct, frozen=True):
     subdir: str
     startup_env: dict[str, str]
     cached: list[CachedValue]
+    check: ResumeCheck | None = None
 
 
 class Group(Struct, frozen=True):

@@ -2,12 +2,13 @@
 
 import dataclasses
 import io
+import itertools
 import json
 import math
 import pickle
 import reprlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,18 @@ def _whole_of(dtensor: Any) -> Any:
 
 
 def write_result(path: Path, value: object) -> None:
-    """Pickle a run's return value, with its tensors on the CPU."""
+    """Store a run's return value."""
+    files.write_bytes(path, pickled(value))
+
+
+def pickled(value: object) -> bytes:
+    """A value's pickle for another of the app's processes, with its tensors on the CPU."""
     try:
         # By reference first, so that a class from the script is the same class on the login node.
         _ByReference(buffer := io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError):
         _ByValue(buffer := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
-    files.write_bytes(path, buffer.getvalue())
+    return buffer.getvalue()
 
 
 def read_result(path: Path) -> object:
@@ -67,22 +73,31 @@ def read_result(path: Path) -> object:
 def summarise(value: object) -> object:
     """The value as strict JSON, which shows without torch or the app. A large one becomes a short text."""
     try:
-        text = ""
-        for piece in json.JSONEncoder(default=_simplify, skipkeys=True).iterencode(value):
-            if len(text := text + piece) > MAX_SUMMARY:
-                return reprlib.repr(value)
-        return json.loads(text, parse_constant=str)
+        text = json.dumps(_simplify(value, itertools.count()))
     except Exception:
         return reprlib.repr(value)
+    return json.loads(text, parse_constant=str) if len(text) <= MAX_SUMMARY else reprlib.repr(value)
 
 
-def _simplify(value: Any) -> object:
+def _simplify(value: Any, counter: Iterator[int]) -> object:
+    """The value in JSON's types. Raises OverflowError once it is sure to be too long."""
+    if next(counter) > MAX_SUMMARY:
+        raise OverflowError
+    if value is None or isinstance(value, str | int | float):
+        return value
     if hasattr(value, "device_mesh") and hasattr(value, "to_local"):
         value = _whole_of(value)
     if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) < MAX_SUMMARY:
-        return value.tolist()
+        return _simplify(value.tolist(), counter)
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return dict(value)
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else str(value)[:200]
+        return {_as_key(_simplify(key, counter)): _simplify(each, counter) for key, each in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [_simplify(each, counter) for each in value]
+    return str(value)[:200]
+
+
+def _as_key(value: object) -> object:
+    """What JSON takes as a key. A tuple becomes the text that Python prints for it."""
+    return str(tuple(value)) if isinstance(value, list | dict) else value

@@ -92,6 +92,7 @@ class RunStatus(Struct, frozen=True):
     attempts: list[Attempt]
     reason: str = ""  # why it is pending again, or why it will not go on
     result: Any = None  # the return value, as far as JSON can show it
+    warnings: list[str] = []  # of what puts the result at risk, from all attempts
 
     @property
     def is_live(self) -> bool:

@@ -9,6 +9,7 @@ from dist_runtime.protocol.placement import RANK_VARIABLES
 JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "PMI_", "PMIX_")
 # What tells SLURM's commands where the cluster is and who we are.
 SITE_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
+_OF_A_RANK = {*RANK_VARIABLES, "DIST_RUNTIME_FROZEN"}
 
 
 def outside_any_job() -> dict[str, str]:
@@ -17,5 +18,5 @@ def outside_any_job() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name in SITE_NAMES or not (name in RANK_VARIABLES or (in_a_job and name.startswith(JOB_PREFIXES)))
+        if name in SITE_NAMES or not (name in _OF_A_RANK or (in_a_job and name.startswith(JOB_PREFIXES)))
     }

@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dist_runtime.sweep.status.display import printable
 from dist_runtime.sweep.status.state import RunState, SweepState
@@ -42,9 +42,21 @@ def farewell(sweep_state: SweepState) -> str:
     return text
 
 
-@contextlib.contextmanager
-def quietly(sweep_state: SweepState, caveat: str = "") -> Iterator[None]:
+def quietly(sweep_state: SweepState, caveat: str = "") -> contextlib.AbstractContextManager[None]:
     """Turn Ctrl-C, a hang-up and SIGTERM into a farewell and an exit status."""
+
+    def say_farewell() -> None:
+        for view in _run_here(sweep_state):
+            if view.is_live:  # it would count as failed
+                sweep_state.record.run(view.index).cancel(view.plan)
+        log.warning("%s", f"{farewell(sweep_state)}\n{caveat}".rstrip())
+
+    return exiting_on_signals(say_farewell)
+
+
+@contextlib.contextmanager
+def exiting_on_signals(before_exit: Callable[[], None]) -> Iterator[None]:
+    """Have Ctrl-C, a hang-up and SIGTERM unwind the block, call back, and exit with the signal's status."""
 
     def leave(number: int, _frame: object) -> None:
         raise _Left(number)
@@ -57,10 +69,7 @@ def quietly(sweep_state: SweepState, caveat: str = "") -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as left:
-        for view in _run_here(sweep_state):
-            if view.is_live:  # it would count as failed
-                sweep_state.record.run(view.index).cancel(view.plan)
-        log.warning("%s", f"{farewell(sweep_state)}\n{caveat}".rstrip())
+        before_exit()
         raise SystemExit(128 + (left.args[0] if isinstance(left, _Left) else signal.SIGINT)) from None
     finally:
         for number, handler in before.items():

@@ -8,19 +8,24 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import JobReturn, JobRuntime
+from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from dist_runtime.compat import cpython, guards, internals
+from dist_runtime.compat import cpython, guards, hydra_callbacks, internals
 from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
 from dist_runtime.sweep import detach, returns, sweepers
 from dist_runtime.sweep.plan import app_capture, code_files, code_snapshot, output_dirs
-from dist_runtime.sweep.plan.planner import Planner, group_by_keys
+from dist_runtime.sweep.plan.planner import Planner, group_by_keys, script_env
+from dist_runtime.sweep.resume_check import verdict
+from dist_runtime.sweep.resume_check.runs import CheckRuns, Scratch
+from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.state import RunState, SweepState
 from dist_runtime.sweep.submit import dry_run, submitter
 from dist_runtime.sweep.submit.submitter import Submitter
@@ -33,18 +38,23 @@ log = logging.getLogger(__name__)
 class SweepLauncher:
     """Plans, submits and awaits the runs that a sweeper hands to the launcher plugin."""
 
-    def __init__(self, loader: ConfigLoader, task: Task, config: DictConfig, *, is_local: bool) -> None:
+    def __init__(self, context: HydraContext, task: Task, config: DictConfig, *, is_local: bool) -> None:
         guards.check(*internals.HYDRA)  # here, so that no job waits in the queue only to find that out
-        self._task, self._hydra = task, config.hydra
-        self._record = SweepRecord(Path(os.path.abspath(str(config.hydra.sweep.dir))))
+        self._task, self._hydra, self._callbacks = task, config.hydra, context.callbacks
+        loader, launcher = context.config_loader, config.hydra.launcher
+        asked = SweepRecord(Path(os.path.abspath(str(config.hydra.sweep.dir))))
+        is_check = launcher.check_resume is not None and not launcher.dry_run
+        self._scratch = Scratch(asked.sweep_dir) if is_check else None
+        self._record = SweepRecord(self._scratch.path) if self._scratch else asked
         self._sweep = _describe(self._record, loader, task, config, is_local)
-        self._waits = config.hydra.launcher.wait or is_local
+        self._waits = launcher.wait or is_local or is_check
         if not self._waits and sweepers.needs_results(config.hydra.sweeper):
             raise UsageError(
                 "hydra.launcher.wait=false cannot work with this sweeper, which needs results to choose the "
                 "next runs. Leave wait=true, and start the command in tmux or as a small job."
             )
-        self._older_id = output_dirs.replaceable_sweep(self._record)
+        older_id = output_dirs.replaceable_sweep(asked)
+        self._older_id = None if is_check else older_id
         self._planner = Planner(loader, config)
         self._sweep_state = SweepState(self._record, is_local=is_local)
         self._submitter = Submitter(self._sweep_state, self._sweep)
@@ -53,6 +63,8 @@ class SweepLauncher:
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first_index: int) -> list[JobReturn]:
         """Handle one call of the sweeper. Returns one result for each run, in order."""
+        if self._scratch is not None and job_overrides:
+            self._check_resume(job_overrides[0], self._scratch)
         planned = [
             self._planner.plan(each, index) for index, each in enumerate(job_overrides, start=first_index)
         ]
@@ -76,6 +88,16 @@ class SweepLauncher:
             if self._waits:
                 returned[-1].status, returned[-1].return_value = returns.outcome(self._record, view)
         return returned
+
+    def _check_resume(self, overrides: Sequence[str], scratch: Scratch) -> NoReturn:
+        with detach.exiting_on_signals(lambda: log.warning("check_resume was stopped")):
+            try:
+                runs = CheckRuns(self._planner.plan(overrides, 0), self._submitter, self._commit)
+                found = verdict.judge(runs.run)
+            finally:
+                scratch.remove(self._sweep_state)
+        print(display.printable(found.text), flush=True)
+        sys.exit(0 if found.is_exact else 1)
 
     def _rehearse(self, groups: list[Group]) -> None:
         listing = self._list_code()
@@ -118,8 +140,11 @@ class SweepLauncher:
         listing.make()
         if pickled is not None:
             files.write_bytes(self._record.function_file, pickled)
+        if captured := hydra_callbacks.capture(self._callbacks):
+            files.write_bytes(self._record.callbacks_file, captured, mode=0o600)
         files.write(self._record.sweep_file, self._sweep)
-        log.info("Sweep output dir : %s", self._hydra.sweep.dir)
+        if self._scratch is None:
+            log.info("Sweep output dir : %s", self._hydra.sweep.dir)
         log.info("Code: %s", listing.summary)
         if self._sweep.is_local and not self._hydra.launcher.wait:
             log.info("dist_local runs in this process, so it ignores wait=false")
@@ -160,4 +185,5 @@ def _describe(
         config_name=config.hydra.job.config_name,
         search_path=[(entry.provider, entry.path) for entry in loader.get_search_path().get_path()],
         hydra_overrides=list(map(str, OmegaConf.to_container(config.hydra.overrides.hydra) or [])),
+        script_env=script_env(),
     )

@@ -19,7 +19,12 @@ from dist_runtime.system import files
 
 log = logging.getLogger(__name__)
 
-_FOR_THE_WHOLE_SWEEP = {"wait": "--wait", "dry_run": "status", "snapshot": "--new-code"}
+_FOR_THE_WHOLE_SWEEP = {
+    "wait": "--wait",
+    "dry_run": "status",
+    "snapshot": "--new-code",
+    "check_resume": "the app's own command",
+}
 
 
 def replan(

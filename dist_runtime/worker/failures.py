@@ -22,7 +22,7 @@ def describe_failure(error: BaseException, rank: int, *, has_gpus: bool = True) 
     error = error.with_traceback(_from_the_app(error))
     remote = exceptions.describe(error)
     text = "".join(traceback.format_exception(error))
-    first_line = remote.message.strip().partition("\n")[0]
+    first_line = _first_line(remote.message)
     if isinstance(error, SystemExit):
         what = f"called sys.exit({error.code!r})"
     else:
@@ -42,6 +42,12 @@ def describe_failure(error: BaseException, rank: int, *, has_gpus: bool = True) 
         traceback=text if len(text) < MAX_TRACEBACK else f"...\n{text[-MAX_TRACEBACK:]}",
         exception=remote if isinstance(error, Exception) else None,
     )
+
+
+def _first_line(message: str) -> str:
+    """The first line, and the next if the first only leads up to it, like Hydra's "Error in call to"."""
+    first, *rest = message.strip().splitlines() or [""]
+    return f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first
 
 
 def _is_from_starting_cuda(error: BaseException) -> bool:

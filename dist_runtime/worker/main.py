@@ -9,11 +9,11 @@ from typing import NoReturn
 
 import wrapt
 
-from dist_runtime.compat import accelerate, cpython, frozen_imports, hydra_main, lightning, sigterm
+from dist_runtime.compat import accelerate, cpython, frozen_code, hydra_main, lightning, sigterm
 from dist_runtime.compat.submitit import adapt_export
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Assignment, Terminated
-from dist_runtime.rank import collectives
+from dist_runtime.rank import collectives, warnings
 from dist_runtime.rank.link import Link, open_link
 from dist_runtime.record import folder
 from dist_runtime.system import processes
@@ -50,7 +50,8 @@ def _prepare_process(link: Link) -> None:
         _relay_native_stderr(link.relay_fd)
     progress.own.note_stderr_size()
     _reseed()
-    frozen_imports.import_from(link.assignment.code)
+    frozen_code.import_from(link.assignment.code)
+    frozen_code.warn_of_edits(warnings.warn)
     cpython.set_multiprocessings_folder(link.assignment.scratch_dir)
     wrapt.register_post_import_hook(_adapt_torch, "torch")
     layout = link.assignment.layout
@@ -59,6 +60,7 @@ def _prepare_process(link: Link) -> None:
     accelerate.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    sigterm.note_arrivals()
     sigterm.on_sigterm(lambda: link.send(Terminated()))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from dist_runtime.compat import cpython, frozen_imports
+from dist_runtime.compat import cpython, frozen_code
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol.placement import RANK_VARIABLES
 from dist_runtime.record.plan import Code
@@ -38,7 +38,7 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
         importlib.import_module(name)
     _warm_up_parsers()
     cpython.skip_finalizers_at_exit("torch.library")  # they take its operators apart, one by one
-    frozen_imports.import_from(code)
+    frozen_code.import_from(code)
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])
     for name in modules:

@@ -2,12 +2,10 @@
 
 import functools
 import os
-import signal
 import sys
-import traceback
 from typing import Any, NoReturn
 
-from dist_runtime.compat import guards, internals
+from dist_runtime.compat import guards, internals, sigterm
 from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import Interrupted
 from dist_runtime.protocol.rank_messages import Assignment, Quit, Terminated
@@ -37,15 +35,14 @@ def run_task(task: Task, assignment: Assignment, outcome: Outcome) -> NoReturn:
 def _run_job(task: Task, assignment: Assignment) -> object:
     guards.check(*internals.HYDRA)
     # Imported only now: with preload=false, the app's own top-level code comes first.
-    from hydra._internal.callbacks import Callbacks
     from hydra.core.utils import JobStatus, run_job
 
-    from dist_runtime.compat import hydra_config, hydra_versions
+    from dist_runtime.compat import hydra_callbacks, hydra_config, hydra_versions
 
     os.chdir(assignment.sweep.cwd)
     loader = hydra_config.make_loader(assignment.sweep)
     composed = hydra_config.compose(loader, assignment)
-    callbacks = Callbacks(composed if assignment.rank == 0 else None)
+    callbacks = hydra_callbacks.for_rank(composed, assignment)
     returned = run_job(
         task_function=task,
         config=composed,
@@ -71,29 +68,31 @@ def _reporting(task: Task, outcome: Outcome) -> Task:
 
 
 def _call(task: Task, config: Any) -> Any:
+    """Call the task function. Raises Interrupted if it has left early because it was asked to."""
+    from dist_runtime.rank.checkpoint import trainings
+
     value = None
     try:
         value = task(config)
     except SystemExit as leaving:
         supervisor = link.current()
-        if supervisor is None or not (leaving.code in (None, 0) or supervisor.stopped_at):
+        was_asked = supervisor is not None and (supervisor.stopped_at or sigterm.app_has_handled_one())
+        if supervisor is None or not (leaving.code in (None, 0) or was_asked):
             raise
-        if not supervisor.stopped_at and _is_from_a_handler(leaving):
-            supervisor.send(Terminated())
-            raise Interrupted from None
         supervisor.send(Quit())
     writers.wait_for_all()
-    if (supervisor := link.current()) and supervisor.stopped_at:
+    if (supervisor := link.current()) is None:
+        return value
+    if supervisor.stopped_at:
         if supervisor.assignment.rank == 0:
             supervisor.send(supervisor.stopped_at)
         raise Interrupted
+    if sigterm.app_has_handled_one():
+        supervisor.send(Terminated())
+        raise Interrupted
+    if supervisor.assignment.run.check is None:
+        trainings.current().warn_of_unsaved_steps()
     return value
-
-
-def _is_from_a_handler(leaving: SystemExit) -> bool:
-    """Whether this exit comes from the app's own SIGTERM handler, and so only looks like a finish."""
-    handler = getattr(signal.getsignal(signal.SIGTERM), "__code__", None)
-    return any(frame.f_code is handler for frame, _ in traceback.walk_tb(leaving.__traceback__))
 
 
 def _store_result(assignment: Assignment, value: object) -> None:

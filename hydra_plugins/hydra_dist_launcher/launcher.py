@@ -22,9 +22,7 @@ class _DistLauncher(stock.BaseSubmititLauncher):
 
         super().setup(hydra_context=hydra_context, task_function=task_function, config=config)
         with _usage_errors_without_traceback():
-            self._sweep = SweepLauncher(
-                hydra_context.config_loader, task_function, config, is_local=self._is_local()
-            )
+            self._sweep = SweepLauncher(hydra_context, task_function, config, is_local=self._is_local())
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         with _usage_errors_without_traceback():

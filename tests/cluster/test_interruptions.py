@@ -104,7 +104,7 @@ def test_an_app_with_no_step_boundary_is_requeued_before_the_deadline_within_its
         ["timeout"],
         ["timeout", "completed"],
     ]
-    assert "without saving a new step, so another attempt would only repeat this one" in output
+    assert "has reported no checkpoint, so another attempt might only repeat this one" in output
     assert "max_num_timeout=0 is used up" in output
     assert "--signal=USR2@15" in (cluster.path / "sweep/.dist/batches/0.sh").read_text()
 

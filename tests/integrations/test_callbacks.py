@@ -9,6 +9,8 @@ import pytest
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol import progress
+from dist_runtime.rank import warnings
+from dist_runtime.rank.checkpoint import trainings
 from support import ROOT
 from support.ranks import values_of
 
@@ -67,11 +69,62 @@ def lightnings_best_model_outlasts_a_new_logger_version(support):
     assert best() == best() == "lightning_logs/version_0/checkpoints/epoch=0-step=4.ckpt"
 
 
+def a_forgotten_latest_is_warned_of(support):
+    told = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(support.ResumeCallback, "latest", lambda _: None)
+        patch.setattr(warnings, "warn", told.append)
+        support.train(directory="forgotten")
+    assert ["has not asked for its latest()" in text for text in told] == [True]
+
+
+def lightnings_metrics_and_logs_are_those_of_an_unbroken_run(support):
+    import lightning
+    import torch
+    import torchmetrics
+    from lightning.pytorch.loggers import CSVLogger
+
+    class Model(lightning.LightningModule):
+        def __init__(self, fails_at):
+            super().__init__()
+            self.weight, self.fails_at = torch.nn.Parameter(torch.zeros(())), fails_at
+            self.best, self.mean = torchmetrics.MaxMetric(), torchmetrics.MeanMetric()
+
+        def on_train_start(self):
+            self.best.reset()
+
+        def training_step(self, _batch, _index):
+            assert self.global_step != self.fails_at, "interrupted"
+            self.best.update(-self.global_step)
+            self.mean.update(self.global_step)
+            self.log("mean", self.mean, on_step=False, on_epoch=True)
+            self.log("square", float(self.global_step**2), on_step=True, on_epoch=True, batch_size=1)
+            return self.weight.square()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(folder, fails_at=None):
+        trainings.forget()
+        resume, model = support.ResumeCallback(every_steps=3, directory=f"{folder}/saved"), Model(fails_at)
+        options = {"logger": CSVLogger(folder, version=0), "log_every_n_steps": 1, "max_epochs": 3}
+        trainer = lightning.Trainer(callbacks=[resume], enable_checkpointing=False, **options)
+        trainer.fit(model, torch.utils.data.DataLoader(range(4)), ckpt_path=resume.latest())
+        return model.best.compute().item(), Path(folder, "lightning_logs/version_0/metrics.csv").read_text()
+
+    for step in (4, 7):
+        with pytest.raises(AssertionError, match="interrupted"):
+            fit("broken", step)
+    best, history = fit("unbroken")
+    assert fit("broken") == (0, history) == (best, history)
+
+
 @pytest.mark.parametrize("framework", ["lightning", "transformers"])
 def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
     def run():
         del os.environ["RANK"]
         support = importlib.import_module(f"support.{framework}_training")
+        a_forgotten_latest_is_warned_of(support)
         only_whole_checkpoints_are_resumed_and_none_is_ignored(support)
         a_second_training_needs_its_own_folder_and_counts_on(support)
         # Transformers 4 does not read what Transformers 5 has written.
@@ -79,5 +132,6 @@ def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
             stored_checkpoints_resume(support, framework)
         if framework == "lightning":
             lightnings_best_model_outlasts_a_new_logger_version(support)
+            lightnings_metrics_and_logs_are_those_of_an_unbroken_run(support)
 
     values_of(1, tmp_path, run)

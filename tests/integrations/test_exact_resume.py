@@ -3,9 +3,12 @@
 Each test tries many set-ups in one world, since a framework takes seconds to import.
 """
 
+import importlib
 import os
 import shutil
 from pathlib import Path
+
+import pytest
 
 from dist_runtime.node.worker_env import ACCELERATE_ON_CPUS
 from support.ranks import values_of
@@ -114,3 +117,19 @@ def test_transformers_in_one_process(tmp_path):
         return resumes(train, "plain", (5, 11))
 
     assert values_of(1, tmp_path, run) == [([], 2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_ddp_on_3_ranks(tmp_path, framework):
+    def run():
+        os.environ.update(ACCELERATE_ON_CPUS, LOCAL_RANK=os.environ["RANK"], OMP_NUM_THREADS="1")
+        os.environ.update(TORCHELASTIC_RUN_ID="test")
+        train = importlib.import_module(f"support.{framework}_training").train
+        options = {
+            "lightning": {"trainer": {"devices": 3, "accelerator": "cpu"}},
+            "transformers": {"arguments": {"ddp_find_unused_parameters": False}},
+        }
+        return resumes(train, "plain", (1, 6), **options[framework])
+
+    assert values_of(3, tmp_path, run) == [([], 2)] * 3

@@ -146,3 +146,40 @@ def test_an_app_that_swallows_interrupted_has_not_completed(project):
     """)
     project.sweep().succeeds()
     assert project.values() == ["whole"]
+
+
+def test_an_app_that_returns_for_its_own_sigterm_handler_is_not_finished(project):
+    project.app("""
+        checkpoints, flags = dist_runtime.Checkpointer({"stats": {}}), []
+        signal.signal(signal.SIGTERM, lambda *_: flags.append(True))
+        for step in range(checkpoints.restore(), 20):
+            if (step, dist_runtime.init().attempt) == (5, 0):
+                signal.raise_signal(signal.SIGTERM)
+            if flags:
+                break
+            checkpoints.step()
+        checkpoints.save()
+        return step + 1
+    """)
+    project.sweep("ranks_per_node=2").succeeds()
+    assert project.values() == [20]
+    assert project.status().attempts[0].saved_step == 5
+
+
+@pytest.mark.slow
+def test_a_later_phase_with_fewer_steps_is_progress(project):
+    project.app("""
+        from dist_runtime.rank import stopping
+        rt = dist_runtime.init()
+        for attempt, (phase, steps, pause) in enumerate([("pretrain", 100, 80), ("finetune", 50, 30)]):
+            for step in dist_runtime.Checkpointer({"stats": {}}, directory=rt.output_dir / phase).steps(steps):
+                if (rt.attempt, step) == (attempt, pause):
+                    report(phase=phase)
+                    wait_until(lambda: stopping.listen()._needs_attention)
+    """)
+    sweep = project.sweep()
+    for phase in ("pretrain", "finetune"):
+        project.await_reports(1, phase=phase)
+        sweep.process.send_signal(signal.SIGUSR2)
+    sweep.succeeds()
+    assert [attempt.saved_step for attempt in project.status().attempts] == [81, 131, 150]

@@ -14,9 +14,7 @@ from dist_runtime import Checkpointer, Interrupted, init
 from dist_runtime.compat.torch_versions import dtensor
 from support import slow, training
 from support.ranks import run_ranks, values_of
-from support.training import BATCHES, STEPS, digest, fsdp, make_net
-
-FSDP_ON_CPUS = pytest.mark.skipif(torch.__version__ < "2.8", reason="in older releases, FSDP2 needs a GPU")
+from support.training import BATCHES, FSDP_ON_CPUS, STEPS, digest, fsdp, make_net
 
 
 def attempt(stop_at=None, **options):

@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from torch.utils.data import DataLoader, IterableDataset
 
 from dist_runtime.integrations.lightning import ResumeCallback
-from dist_runtime.rank.checkpoint import manager
+from dist_runtime.rank.checkpoint import trainings
 from support.training import BATCHES, EPOCHS, Samples, digest, draw, make_net, seed
 
 
@@ -80,7 +80,7 @@ def train(
             return DataLoader(Samples(4, 0), batch_size=2, **dict(validating))
 
     if is_new_attempt:
-        manager.finished_trainings.clear()
+        trainings.forget()
     torch.set_num_threads(1)
     resume, model = ResumeCallback(**options), Model()
     quiet = {

@@ -14,7 +14,17 @@ import cloudpickle
 from dist_runtime.system.network import LOOPBACK, reserve_port
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["support.training", "torch._dynamo", "torch.distributed.fsdp"])
+# Installed packages only, since the fork server does not have pytest's sys.path.
+_FORKS.set_forkserver_preload(
+    [
+        "pytest",
+        "cloudpickle",
+        "dist_runtime.rank.checkpoint.checkpointer",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
+    ]
+)
 
 
 @dataclass

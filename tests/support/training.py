@@ -4,6 +4,7 @@ import hashlib
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +16,7 @@ from dist_runtime.compat.torch_versions import dtensor
 
 EPOCHS, BATCHES = 3, 4
 STEPS = EPOCHS * BATCHES
+FSDP_ON_CPUS = pytest.mark.skipif(torch.__version__ < "2.8", reason="in older releases, FSDP2 needs a GPU")
 
 
 class Samples(Dataset):
@@ -53,6 +55,18 @@ def seed(number):
     random.seed(number)
     np.random.seed(number)
     torch.manual_seed(number)
+
+
+def counter():
+    """A model whose bias counts the updates that it has had."""
+    model = nn.Linear(1, 1)
+    model.weight.data.fill_(1)
+    model.bias.data.zero_()
+    return model
+
+
+def saved_steps(folder):
+    return sorted(int(path.name[5:14]) for path in folder.glob("step-*"))
 
 
 def make_net():

@@ -4,7 +4,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from dist_runtime.integrations.transformers import ResumeCallback
-from dist_runtime.rank.checkpoint import manager
+from dist_runtime.rank.checkpoint import trainings
 from support.training import BATCHES, EPOCHS, digest
 
 
@@ -17,7 +17,7 @@ def train(on_step=None, *, arguments=(), callbacks=(), is_new_attempt=True, **op
                 on_step(state.global_step + 1)
 
     if is_new_attempt:
-        manager.finished_trainings.clear()
+        trainings.forget()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     sizes = {"vocab_size": 16, "n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}

@@ -86,6 +86,7 @@ def test_results_as_json():
         "a": [1, 1],
         "b": [0.5, "Infinity"],
     }
+    assert summarise({np.int64(1): 2, (3, "a"): {np.float32(0.5): 4}}) == {"1": 2, "(3, 'a')": {"0.5": 4}}
     assert len(summarise(list(range(10**6)))) < 100
     assert len(summarise(torch.zeros(10**6))) <= 200
 

@@ -39,6 +39,27 @@ def test_a_timeout_is_requeued_while_the_saved_step_grows():
     assert goes_on(crash(saved=5), attempt("timeout", first=6))
 
 
+def test_an_app_that_reports_nothing_is_told_of_should_stop():
+    reason = follows(attempt("timeout", first=None)).reason
+    assert "If the app keeps its own checkpoints, call dist_runtime.should_stop(step)" in reason
+    assert "without saving" not in reason
+
+
+def test_errors_that_hydra_wraps_are_shown_and_told_apart():
+    from hydra.utils import instantiate
+
+    def crash_of(**config):
+        with pytest.raises(Exception, match="Error in call to target") as caught:
+            instantiate(config)
+        failure = replace(describe_failure(caught.value, 0), step=3)
+        return attempt("crash", failure=failure, can_resume=True)
+
+    missing, garbled = ({"_target_": "fractions.Fraction", "_args_": each} for each in ([1, 0], ["x"]))
+    assert "ZeroDivisionError" in crash_of(**missing).failure.what
+    assert goes_on(crash_of(**missing), crash_of(**garbled))
+    assert not goes_on(crash_of(**missing), crash_of(**missing))
+
+
 def test_an_app_that_does_not_tell_its_step_is_requeued_ten_times():
     blind = attempt("timeout", first=None, saved_blind=True)
     assert goes_on(*[blind] * 10)

@@ -232,7 +232,10 @@ class AttemptMonitor:
                     self._job_deadline = time.monotonic()
                 state.signalled(number, host)
             case FromRank(rank=rank, report=report, step=step):
+                known = len(state.warnings)
                 state.hear(rank, host, report, step)
+                for text in state.warnings[known:]:
+                    self._on_disk(self._writer.warn, text)
         # The same signal again may have another cause: scancel during a GraceTime, for one.
         is_repeated = isinstance(message, Notice) and member.hello.node_rank == member.hello.local_id == 0
         if state.signals.keys() != signals_before or is_repeated:

@@ -9,6 +9,7 @@ from dist_runtime.node.leader import waits
 from dist_runtime.node.leader.stacks import name_ranks
 from dist_runtime.protocol import failure_kinds
 from dist_runtime.protocol.rank_messages import (
+    UNEQUAL_STEPS,
     Collectives,
     Exited,
     Failed,
@@ -16,14 +17,17 @@ from dist_runtime.protocol.rank_messages import (
     Listening,
     Quiet,
     Quit,
+    Rehearsing,
     Report,
     Saved,
     Stopped,
     Terminated,
+    Warned,
 )
 from dist_runtime.record.status import Failure, Kind, Steps
 from dist_runtime.system.processes import describe_exit
 
+_MOST_WARNINGS = 20
 _FAULTS = {signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 
 
@@ -53,14 +57,16 @@ class AttemptState:
     steps: Steps | None = None
     saved_step: int | None = None
     saved_blind: bool = False
+    is_rehearsal: bool = False  # the ranks stop by themselves, for `check_resume`
+    warnings: list[str] = field(default_factory=list)
+    _last_steps: set[int] = field(default_factory=set, init=False)  # of the ranks that have finished
 
     def hear(self, rank: int, host: str, report: Report, step: int | None = None) -> None:
         """Take in one report of a rank."""
         self._hosts[rank] = host
         match report:
             case Finished(result):
-                self.finished.add(rank)
-                self.result = result if rank == 0 else self.result
+                self._finish(rank, result, step)
             case Quit():
                 self.has_quit = True
             case Stopped():
@@ -71,6 +77,10 @@ class AttemptState:
                 self.is_listening, self.can_resume = True, self.can_resume or can_resume
             case Saved(saved):
                 self.saved_step, self.saved_blind = saved, saved is None
+            case Warned(text):
+                self._warn(text)
+            case Rehearsing():
+                self.is_rehearsal = True
             case Terminated():
                 self.signalled(signal.SIGTERM, host, rank)
             case Quiet(collectives) if collectives is not None:
@@ -164,6 +174,19 @@ class AttemptState:
             parts.append(f"we ended {name_ranks(ended)}")
         parts += [loss.headline for loss in self.lost[:3] if loss is not cause]
         return f"({'; '.join(parts)})" if parts else ""
+
+    def _finish(self, rank: int, result: object, step: int | None) -> None:
+        self.finished.add(rank)
+        if rank == 0:
+            self.result = result
+        if step is not None and self.can_resume:
+            self._last_steps.add(step)
+        if len(self._last_steps) > 1:
+            self._warn(UNEQUAL_STEPS)
+
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+            self.warnings.append(text)
 
     def _exit(self, rank: int, host: str, report: Exited, step: int | None) -> None:
         self.exited.add(rank)

@@ -12,6 +12,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from dist_runtime.node.leader.attempt_state import AttemptState
+from dist_runtime.record.exceptions import RemoteException
 from dist_runtime.record.plan import Policy
 from dist_runtime.record.status import Attempt, EndedBy, Failure, State
 from dist_runtime.scheduler.interface import JobView
@@ -75,6 +76,8 @@ def _ended_from_inside(state: AttemptState) -> tuple[EndedBy, Failure | None]:
         return "crash", replace(state.cause, kind="exception")
     if signal.SIGUSR2 in state.signals:
         return "timeout", None
+    if state.is_rehearsal and state.cause is None:
+        return "preemption", None
     return "crash", state.cause
 
 
@@ -93,7 +96,8 @@ def what_follows_for_job(
         return "end"
     if state.lost or state.has_notice:
         return "requeue"
-    return "requeue" if run_goes_on and ended.ended_by not in ("crash", "hang") else "stay"
+    restarts_in_place = ended.ended_by in ("crash", "hang") or state.is_rehearsal
+    return "requeue" if run_goes_on and not restarts_in_place else "stay"
 
 
 def what_follows_for_run(attempts: list[Attempt], policy: Policy) -> Verdict:
@@ -150,13 +154,22 @@ def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:
                 "the step, or set hydra.launcher.max_num_timeout",
             )
     elif not any(map(_progress(attempts).__getitem__, _in_last_job(attempts))):
-        return Verdict(
-            "failed",
-            f"{reached} without saving a new step, so another attempt would only repeat this one. Raise "
-            "hydra.launcher.timeout_min, make the app resumable with dist_runtime.Checkpointer, or set "
-            "hydra.launcher.max_num_timeout if it resumes by itself",
-        )
+        return Verdict("failed", f"{reached} {_why_no_progress(attempts[-1])}")
     return Verdict("pending", reached)
+
+
+def _why_no_progress(attempt: Attempt) -> str:
+    if attempt.can_resume or attempt.steps:
+        return (
+            "without saving a new step, so another attempt would only repeat this one. Raise "
+            "hydra.launcher.timeout_min, or signal_delay_s if the save had no time to finish"
+        )
+    return (
+        "and has reported no checkpoint, so another attempt might only repeat this one. If the app keeps "
+        "its own checkpoints, call dist_runtime.should_stop(step) in each step, or set "
+        "hydra.launcher.max_num_timeout. If not, use dist_runtime.Checkpointer, or raise "
+        "hydra.launcher.timeout_min"
+    )
 
 
 def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
@@ -195,12 +208,14 @@ def _is_the_same(one: Failure | None, other: Failure | None) -> bool:
         return False
     if one.exception and other.exception:
         # A message may hold a time or an address, so it counts only where no step tells the two apart.
-        is_same_place = (one.exception.name, one.exception.frames) == (
-            other.exception.name,
-            other.exception.frames,
-        )
+        is_same_place = _origins(one.exception) == _origins(other.exception)
         return is_same_place and (one.step is not None or one.what == other.what)
     return one.what == other.what
+
+
+def _origins(error: RemoteException) -> list[object]:
+    """The class and the frames of an exception, and of those that it was raised from."""
+    return [error.name, error.frames, *(_origins(error.cause) if error.cause else [])]
 
 
 def _progress(attempts: list[Attempt]) -> list[bool]:

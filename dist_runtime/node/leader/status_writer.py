@@ -32,8 +32,8 @@ class StatusWriter:
         found = self.record.read_status()
         if found is None or (found.plan < self._plan and found.state != "completed"):
             owner = self.record.claim(self._plan, self._task.job_id)
-            past = (found.first_job_id, found.attempts) if found else (owner, [])
-            found = RunStatus(FORMAT, "pending", self._plan, past[0], owner, past[1])
+            past = found or RunStatus(FORMAT, "pending", self._plan, owner, owner, [])
+            found = replace(past, state="pending", plan=self._plan, job_id=owner, reason="")
         self.status = found
 
     @property
@@ -82,6 +82,13 @@ class StatusWriter:
         self._amend(**changes)
         with contextlib.suppress(OSError):  # a full disk is for the app's own save to report
             self.write()
+
+    def warn(self, text: str) -> None:
+        """Log a warning about the result and put it on record, unless an earlier attempt has."""
+        if text not in self.status.warnings:
+            log.warning("Run %d warning: %s", self.run.index, text)
+            with contextlib.suppress(OSError):
+                self.write(warnings=[*self.status.warnings, text])
 
     def recall(self, state: AttemptState) -> None:
         """Fill `state` with what a leader that is gone had noted. If it had no attempt open, begin one."""

@@ -1,24 +1,24 @@
 """`Checkpointer`: saves and restores the state of an app's own training loop."""
 
+import operator
 import os
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from dist_runtime.compat import guards, internals
 from dist_runtime.errors import CheckpointError
-from dist_runtime.protocol.devices import usable_devices
-from dist_runtime.rank import stopping
-from dist_runtime.rank.checkpoint import entries, loaders, randomness, saving, snapshot
-from dist_runtime.rank.checkpoint.epochs import Batches, Epochs
-from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
-from dist_runtime.rank.checkpoint.manager import CheckpointManager, Save, SaveOptions
-from dist_runtime.rank.checkpoint.restoring import Restorer
-from dist_runtime.rank.checkpoint.serialisation import serialise
+from dist_runtime.protocol.rank_messages import UNEQUAL_STEPS
+from dist_runtime.rank import stopping, warnings
+from dist_runtime.rank.checkpoint import loaders, randomness, tracing
+from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
+from dist_runtime.rank.checkpoint.entries import Entries
+from dist_runtime.rank.checkpoint.epochs import Batches
+from dist_runtime.rank.checkpoint.manager import CheckpointManager, SaveOptions
+from dist_runtime.rank.checkpoint.restoring import Restored, Restorer
+from dist_runtime.rank.checkpoint.state import LoopState
+from dist_runtime.rank.checkpoint.structure import Structure
 from dist_runtime.rank.runtime import init
-from dist_runtime.system import memory
 
 T = TypeVar("T")
 
@@ -29,7 +29,8 @@ class Checkpointer:
     Every rank makes one with the same arguments, and makes the same calls on it.
 
     Args:
-        state: Modules, optimizers, and anything else with `state_dict()` and `load_state_dict()`, by name.
+        state: By name: modules, optimizers, anything else with `state_dict()` and `load_state_dict()`, and
+            dicts, lists, tensors and random generators.
         every_steps: Save each time the steps done are a multiple of this.
         every_s: Save this long after the last save. With neither, the cost of a save sets the interval.
         keep: How many checkpoints to keep.
@@ -53,40 +54,56 @@ class Checkpointer:
             raise TypeError(f'The state is a {type(state).__name__}. Pass a dict, like {{"model": model}}.')
         guards.check(internals.FILE_PREFIX)
         options = SaveOptions(every_steps, every_s, keep)
-        self._shared, self._own = entries.sort_entries(
-            state, [per_rank] if isinstance(per_rank, str) else per_rank
-        )
-        self._background = background
-        self._runtime = init()
-        self._devices = usable_devices(self._runtime.devices, self._runtime.local_world_size)
-        path = self._runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
+        entries = Entries(state, [per_rank] if isinstance(per_rank, str) else per_rank)
+        self._runtime = runtime = init()
+        self._state = LoopState(entries, runtime, background)
+        self._epochs = self._state.epochs
+        self._given = runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
         self._is_own_folder = directory is None
         self._manager = CheckpointManager(
-            options, path, self._prepare, self._runtime.devices, may_be_foreign=not self._is_own_folder
+            options,
+            tracing.folder_for(self._given),
+            self._state,
+            runtime.devices,
+            entries={name: id(value) for name, value in state.items()},
+            may_be_foreign=not self._is_own_folder,
         )
-        self._epochs = Epochs(self._runtime.devices)
-        self._buffer = HostBuffer()
+        self._training = self._manager.training
         self._steps = 0
+        self._last_step: int | None = None  # known inside steps()
         self._has_begun = False
+        self._restored: Restored | None = None  # until steps() has got to its step
 
     def restore(self) -> int:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
-        directory, collective = self._manager.directory, self._manager.collective
-        self._manager.await_writes()
-        if self._is_own_folder and collective.rank == 0:  # in another's, a save may be under way
-            directory.sweep_up()
-        restored = Restorer(directory, self._shared, self._own, collective, self._devices).restore()
+        manager = self._manager
+        manager.await_writes()
+        if self._is_own_folder and manager.collective.rank == 0:  # in another's, a save may be under way
+            manager.directory.sweep_up()
+        self._note_structure()
+        self._restored = restored = self._load()
         if restored is not None:
             self._steps = restored.step
             self._epochs.apply(restored.place, restored.random_state)
-            if restored.random_state is not None:
-                randomness.apply(restored.random_state, self._runtime.devices)
-        self._manager.begin(self._steps, check=lambda _: None)
+            self._apply_random_state(restored)
+            manager.keeps_older = restored.left_weights_behind
+        manager.begin(self._steps, check=lambda _: None)
         self._has_begun = True
         return self._steps
 
+    def steps(self, n: int) -> Iterator[int]:
+        """Yield what is left of `range(n)`, and save after the last.
+
+        It restores first, unless `restore()` has been called. A turn of the loop without `step()` gets one.
+        """
+        if operator.index(n) < 0:
+            raise ValueError(f"steps() takes the number of steps in all, which cannot be {n}.")
+        if not self._has_begun:
+            self.restore()
+        return self._run_steps(n)
+
     def epochs(self, loader: Iterable[T], n: int) -> Iterator[tuple[int, Batches[T]]]:
-        """Yield each of `n` epochs that is not done, with what is left of its batches.
+        """Yield the epochs and batches that are left of `n` epochs, and save after the last.
 
         It restores first, unless `restore()` has been called.
         """
@@ -94,7 +111,8 @@ class Checkpointer:
             raise TypeError("epochs() goes through the loader many times. Pass the loader, not an iterator.")
         if not self._has_begun:
             self.restore()
-        return self._epochs.run(loader, n)
+        self._compare_lengths(loader)
+        return self._run_epochs(loader, n)
 
     def step(self) -> None:
         """Count one step as done, and save if that is due.
@@ -107,17 +125,75 @@ class Checkpointer:
             self._begin_afresh()
         self._steps += 1
         self._epochs.mark_step()
-        # On its last batch, the run may yet finish.
-        if self._manager.step(self._steps) and not self._epochs.is_on_last_batch:
-            self._manager.stop(self._steps)
+        # At its last step, the run may yet finish.
+        if self._manager.step(self._steps) and not (
+            self._steps == self._last_step or self._epochs.is_on_last_batch
+        ):
+            self._manager.stop()
 
     def save(self) -> None:
         """Save now. Returns once the checkpoint is committed."""
-        if stopping.was_answered():  # in a `finally`, on the way out from the stop's own save
+        if self._manager.run.has_stopped:  # in a `finally`, on the way out from the stop's own save
             return
         if not self._has_begun:
             self._begin_afresh()
+        if not self._training.has_stepped:  # a loop that tells its steps to should_stop() alone
+            self._steps = max(self._steps, stopping.answered_at() or 0)
         self._manager.save(self._steps)
+
+    def _run_steps(self, n: int) -> Iterator[int]:
+        first = self._steps
+        if self._restored is not None and 0 < self._restored.step == first <= n:
+            # Again, as the app may have drawn from it since, such as by building another model.
+            self._apply_random_state(self._restored)
+            self._restored = None
+        for step in range(first, n):
+            self._last_step = n
+            yield step
+            if self._steps == step:
+                self.step()
+            elif self._steps != step + 1:
+                warnings.warn(
+                    "A turn of the loop over steps() has called step() more than once, so a resumed run "
+                    "would skip turns. Call it once, last in the turn."
+                )
+        self._manager.await_writes()
+        if self._steps > first and self._training.saved_step != self._steps:
+            self.save()
+        self._manager.finish(self._steps)
+
+    def _run_epochs(self, loader: Iterable[T], n: int) -> Iterator[tuple[int, Batches[T]]]:
+        first = self._steps
+        yield from self._epochs.run(loader, n)
+        if self._steps > first:
+            self.save()
+        self._manager.finish(self._steps)
+
+    def _load(self) -> Restored | None:
+        """Load from this Checkpointer's folder or, while that is empty, from the one that it was given."""
+        manager, source = self._manager, self._manager.directory
+        restorer = Restorer(self._state, manager.collective)
+        restored = restorer.restore(source)
+        if restored is None and (manager.is_in_subfolder or tracing.folder_for(self._given) != self._given):
+            other = CheckpointDirectory(source.path.parent if manager.is_in_subfolder else self._given)
+            if not manager.run.has_twin(self._training) and (
+                restored := restorer.restore(other, if_it_fits=True)
+            ):
+                source = other
+        is_second = manager.run.predecessor(self._training, source.path) is not None
+        if is_second:
+            warnings.warn(
+                f"A second Checkpointer of this run restores from {source.path}, so it goes on from what the "
+                "first has saved there. If it is for a new training, such as another fold, give it a folder "
+                "of "
+                'its own: Checkpointer(..., directory=rt.output_dir / "fold-2").'
+            )
+        self._training.is_read_only = restored is not None and (is_second or not restored.is_of_this_run)
+        return restored
+
+    def _apply_random_state(self, restored: Restored) -> None:
+        if restored.random_state is not None and self._manager.run.is_newest_restored(restored.saved_at):
+            randomness.apply(restored.random_state, self._runtime.devices)
 
     def _begin_afresh(self) -> None:
         def refuse_checkpoints(_: object) -> None:
@@ -126,31 +202,18 @@ class Checkpointer:
                     "it holds checkpoints already. Call restore() first, to go on from them"
                 )
 
+        self._note_structure()
         self._manager.begin(self._steps, refuse_checkpoints)
         self._has_begun = True
 
-    def _prepare(self, may_use_background: bool) -> Save:
-        rank, world_size = self._manager.collective.rank, self._manager.collective.world_size
-        taken = snapshot.take(self._shared, self._own, rank, world_size)
-        # The random state last, since asking a loader for its state can draw from it.
-        loop = {
-            "place": self._epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
-            "random": randomness.capture(self._runtime.devices),
-        }
-        gpus = sum(device.type == "cuda" for device in self._devices)
-        taken = replace(taken, loop=serialise(loop), gpus_per_rank=gpus)
-        in_background = may_use_background and self._may_copy(taken)
-        if in_background:
-            taken = self._buffer.hold(taken)
-        return Save(
-            write=lambda draft: saving.write_share(taken, draft, rank),
-            complete=lambda draft, digests: saving.complete(taken, draft, digests),
-            in_background=in_background,
-        )
+    def _note_structure(self) -> None:
+        if not self._has_begun:
+            self._state.structure = Structure(self._state.entries)
 
-    def _may_copy(self, taken: snapshot.Snapshot) -> bool:
-        if self._background is not None:
-            return self._background
-        # The node's other ranks are about to ask for as much, and the app should keep half of what is left.
-        lacking = self._buffer.bytes_lacking(taken)
-        return not lacking or 2 * lacking * self._runtime.local_world_size < memory.available_bytes()
+    def _compare_lengths(self, loader: Iterable[object]) -> None:
+        self._manager.await_writes()
+        are_unequal = self._manager.collective.together(
+            "Starting the epochs", lambda: loaders.length(loader), lambda found: len(set(found)) > 1, bool
+        )
+        if are_unequal:
+            warnings.warn(UNEQUAL_STEPS)

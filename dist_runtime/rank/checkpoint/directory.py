@@ -9,31 +9,14 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec import Struct
-
 from dist_runtime.errors import CheckpointError
-from dist_runtime.system import files
+from dist_runtime.rank.checkpoint import integrity
+from dist_runtime.rank.checkpoint.integrity import Damaged
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-
-_MANIFEST = "manifest.json"
 _COMMITTED = re.compile(r"step-(\d+)(?:\.(\d+))?")
-
-
-class Manifest(Struct, frozen=True):
-    """What a committed checkpoint holds."""
-
-    format: int
-    step: int
-    world_size: int
-    alike: list[str]  # the per-rank entries that were the same on every rank
-    sizes: dict[str, int]
-
-
-class Damaged(Exception):
-    """This checkpoint cannot be read, but an older one may."""
+_KEEP_MARK = "keep"
 
 
 @dataclass(frozen=True)
@@ -44,18 +27,23 @@ class CheckpointDirectory:
 
     def newest_first(self) -> list[Path]:
         try:
-            names = os.listdir(self.path)  # glob would take a folder that cannot be read for an empty one
+            # glob would take a folder that cannot be read for an empty one.
+            names = integrity.patiently(lambda: os.listdir(self.path))
         except FileNotFoundError:
             return []
         found = [self.path / name for name in names if _COMMITTED.fullmatch(name)]
         return sorted(found, key=_order, reverse=True)
 
-    def newest_whole(self) -> tuple[Path | None, dict[Path, str]]:
-        """The newest checkpoint whose files are all there, and what is wrong with each newer one."""
-        damage = {}
-        for checkpoint in self.newest_first():
+    def newest_whole(self, trusted_step: int | None = None) -> tuple[Path | None, dict[Path, str]]:
+        """The newest checkpoint whose files are right, and what is wrong with each newer one.
+
+        The only checkpoint of `trusted_step` is not read, since the caller has just loaded it.
+        """
+        damage, found = {}, self.newest_first()
+        for checkpoint in found:
             try:
-                check_whole(checkpoint)
+                if [path for path in found if step_of(path) == trusted_step] != [checkpoint]:
+                    integrity.check(checkpoint)
             except Damaged as damaged:
                 damage[checkpoint] = str(damaged)
             else:
@@ -74,23 +62,28 @@ class CheckpointDirectory:
                 f"another run has saved {later[0].name} there. Give each run its own directory"
             )
 
-    def commit(self, draft: Path, step: int, world_size: int, alike: list[str]) -> None:
-        """Add a manifest to a draft, and rename it into place."""
-        sizes = {str(path.relative_to(draft)): _size(path) for path in draft.rglob("*") if path.is_file()}
-        files.write(draft / _MANIFEST, Manifest(FORMAT, step, world_size, alike, sizes))
-        _sync(draft)
-        # A second save of one step gets a new name: replacing a folder is not atomic.
+    def name_for(self, step: int) -> Path:
+        """Where a checkpoint of this step goes. A second one gets a new name, as replacing is not atomic."""
         serial = max((number + 1 for at, number in map(_order, self.newest_first()) if at == step), default=0)
-        draft.rename(self.path / (f"step-{step:09d}" + (f".{serial}" if serial else "")))
-        _sync(self.path)
+        return self.path / (f"step-{step:09d}" + (f".{serial}" if serial else ""))
+
+    def keep_all(self) -> None:
+        """Mark the checkpoints that are there now, so that they are never pruned."""
+        for path in self.newest_first():
+            (path / _KEEP_MARK).touch()
 
     def prune(self, keep: int) -> None:
-        """Remove all but the newest checkpoint of each of the last `keep` steps."""
+        """Remove all but the newest checkpoint of each of the last `keep` steps.
+
+        Those that are marked stay too, and so does the last one whose weights are finite.
+        """
+        found = self.newest_first()
+        last_finite = next(filter(_is_finite, found), None)
         kept: set[int] = set()
-        for path in self.newest_first():
+        for path in found:
             if len(kept) < keep and step_of(path) not in kept:
                 kept.add(step_of(path))
-            else:
+            elif path != last_finite and _KEEP_MARK not in os.listdir(path):
                 path.rename(self.draft(uuid.uuid4().hex))
         self.sweep_up()
 
@@ -116,7 +109,7 @@ class CheckpointDirectory:
 
 def is_checkpoint(path: Path) -> bool:
     """Whether this folder is one committed checkpoint."""
-    return (path / _MANIFEST).exists() and _COMMITTED.fullmatch(path.name) is not None
+    return (path / integrity.MANIFEST).exists() and _COMMITTED.fullmatch(path.name) is not None
 
 
 def step_of(checkpoint: Path) -> int:
@@ -124,47 +117,13 @@ def step_of(checkpoint: Path) -> int:
     return _order(checkpoint)[0]
 
 
-def read_manifest(checkpoint: Path) -> Manifest:
-    """Read a checkpoint's manifest. Raises Damaged if that cannot be done."""
+def _is_finite(checkpoint: Path) -> bool:
     try:
-        return files.read_versioned(checkpoint / _MANIFEST, Manifest, FORMAT)
-    except files.NewerFormat as error:
-        raise CheckpointError(str(error)) from None
-    except (OSError, files.DamagedRecord) as error:
-        raise Damaged(str(error)) from None
-
-
-def check_whole(checkpoint: Path) -> None:
-    """Raise Damaged unless every file has the size that the manifest gives."""
-    for name, size in read_manifest(checkpoint).sizes.items():
-        try:
-            found = _size(checkpoint / name)
-        except OSError as error:
-            raise Damaged(f"{name}: {error.strerror}") from None
-        if found != size:
-            raise Damaged(f"{name} has {found} of its {size} bytes")
-
-
-def flush(draft: Path) -> None:
-    """Sync the files that a framework has written, and may not have synced."""
-    for path in draft.rglob("*"):
-        _sync(path)
+        return integrity.read_manifest(checkpoint).is_finite
+    except Damaged:
+        return False
 
 
 def _order(checkpoint: Path) -> tuple[int, int]:
     step, _, serial = checkpoint.name.removeprefix("step-").partition(".")
     return int(step), int(serial or 0)
-
-
-def _size(path: Path) -> int:
-    # Opened, because NFS answers a plain stat of another node's file from its cache.
-    with path.open("rb") as file:
-        return os.fstat(file.fileno()).st_size
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -1,227 +1,171 @@
-"""The things that an app asks us to keep, and how each kind turns into data and back.
+"""The things that an app asks us to keep, sorted into those that the ranks share and each rank's own."""
 
-Modules and optimizers are shared: their tensors are replicated or DTensor-sharded, and go through
-`torch.distributed.checkpoint`. All else is each rank's own.
-"""
-
+import copy
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from dist_runtime.compat.torch_versions import dtensor
-from dist_runtime.errors import CheckpointError
-from dist_runtime.rank.checkpoint import loaders, serialisation
+from dist_runtime.rank.checkpoint import loaders, plain, serialisation
+from dist_runtime.rank.checkpoint.shared import (
+    LooseParameters,
+    Shared,
+    SharedModule,
+    SharedOptimizer,
+    Tensors,
+    parameters_of,
+)
 
-Tensors = dict[str, torch.Tensor]
-Stored = Mapping[str, TensorStorageMetadata]
+LOOSE = ":parameters"  # after an optimizer's name, the entry that we add for its loose parameters
 
 
 @dataclass(frozen=True)
 class Own:
-    """An entry that each rank saves for itself, through its `state_dict()`."""
+    """An entry that each rank saves for itself."""
 
     value: Any
     may_follow: bool  # to another number of ranks, if it was the same on all
 
+    @property
+    def has_weights(self) -> bool:
+        return isinstance(self.value, nn.Module | Optimizer | nn.Parameter)
+
     def capture(self) -> Any:
-        return loaders.capture(self.value) if isinstance(self.value, DataLoader) else self.value.state_dict()
+        value = self.value
+        if plain.is_plain(value):
+            return plain.capture(value)
+        if _is_zero(value):  # its own state_dict() needs all shards gathered on one rank
+            settings = [{**group, "params": None} for group in value.param_groups]
+            return {"shard": value.optim.state_dict(), "groups": settings}
+        return loaders.capture(value) if isinstance(value, DataLoader) else value.state_dict()
 
     def apply(self, saved: Any) -> None:
-        if isinstance(self.value, DataLoader):
-            loaders.apply(self.value, saved)
+        value = self.value
+        if plain.is_plain(value):
+            plain.apply(value, saved)
+        elif _is_zero(value):
+            value.optim.load_state_dict(saved["shard"])
+            for group, settings in zip(value.param_groups, saved["groups"], strict=True):
+                group.update(settings, params=group["params"])
+        elif isinstance(value, DataLoader):
+            loaders.apply(value, saved)
         else:
-            self.value.load_state_dict(saved)
+            value.load_state_dict(saved)
 
 
-@dataclass(frozen=True)
-class SharedModule:
-    """A module whose tensors are saved once for all ranks."""
+class Entries:
+    """A Checkpointer's state. Creating one refuses what a save would fail on, or lose."""
 
-    module: nn.Module
-
-    def split(self) -> tuple[Tensors, Any]:
-        """Its tensors, under the names that they have with no wrapper, and the rest."""
-        state = self._state()
-        tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-        return tensors, {key: value for key, value in state.items() if key not in tensors}
-
-    def buffers(self) -> Tensors:
-        """The module's buffers, which can differ by rank, as BatchNorm's statistics do."""
-        ids = {id(buffer) for buffer in self.module.buffers() if not isinstance(buffer, dtensor.DTensor)}
-        return {key: value.detach() for key, value in self._state(keep_vars=True).items() if id(value) in ids}
-
-    def targets(self, stored: Stored, rest: Any) -> Tensors:
-        """The tensors to load into. Raises CheckpointError if the checkpoint has others."""
-        tensors = self.split()[0]
-        ours = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-        theirs = {key: tuple(entry.size) for key, entry in stored.items()}
-        for key in sorted(ours.keys() | theirs.keys()):
-            if ours.get(key) != theirs.get(key):
-                raise CheckpointError(
-                    f"{key} is {ours.get(key, 'absent')} here, "
-                    f"but {theirs.get(key, 'absent')} in the checkpoint"
-                )
-        return tensors
-
-    def apply(self, tensors: Tensors, rest: Any) -> None:
-        loaded, state, wrappers = tensors | rest, self.module.state_dict(), self._wrappers()
-        state.update({key: loaded[_unwrapped(key, wrappers)] for key in state})
-        self.module.load_state_dict(state)
-
-    def _state(self, keep_vars: bool = False) -> dict[str, Any]:
-        wrappers = self._wrappers()
-        state = self.module.state_dict(keep_vars=keep_vars)
-        return {_unwrapped(key, wrappers): value for key, value in state.items()}
-
-    def _wrappers(self) -> list[tuple[str, str]]:
-        """Each wrapper's prefix and what it adds to it, the innermost first."""
-        found = []
-        for name, module in self.module.named_modules(remove_duplicate=False):
-            prefix = f"{name}." if name else ""
-            if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-                found.append((prefix, "module."))
-            elif "_orig_mod" in module._modules:
-                found.append((prefix, "_orig_mod."))
-        return found[::-1]
-
-
-@dataclass(frozen=True)
-class SharedOptimizer:
-    """An optimizer whose tensors are saved once for all ranks."""
-
-    optimizer: Optimizer
-
-    def split(self) -> tuple[Tensors, Any]:
-        saved = self.optimizer.state_dict()
-        tensors: Tensors = {}
-        rest = {**saved, "state": {index: {} for index in saved["state"]}}
-        placements = {}
-        for index, state in saved["state"].items():
-            for name, value in state.items():
-                if not isinstance(value, torch.Tensor):
-                    rest["state"][index][name] = value
-                    continue
-                tensors[f"{index}.{name}"] = value
-                if isinstance(value, dtensor.DTensor):
-                    placements[f"{index}.{name}"] = [getattr(how, "dim", None) for how in value.placements]
-        return tensors, (rest, placements)
-
-    def buffers(self) -> Tensors:
-        return {}
-
-    def targets(self, stored: Stored, rest: Any) -> Tensors:
-        """New tensors to load into, shaped as the checkpoint says.
-
-        A fresh optimizer has no state to go by, nor has a parameter with no gradient.
-        """
-        saved, placements = rest
-        ours, theirs = (
-            [len(group["params"]) for group in of] for of in (self._groups, saved["param_groups"])
-        )
-        if ours != theirs:
-            raise CheckpointError(f"its groups have {ours} parameters here, but {theirs} in the checkpoint")
-        parameters = [parameter for group in self._groups for parameter in group["params"]]
-        return {
-            key: _allocate(entry, parameters[int(key.partition(".")[0])], placements.get(key))
-            for key, entry in stored.items()
+    def __init__(self, state: Mapping[str, Any], per_rank: Collection[str]) -> None:
+        if unknown := set(per_rank) - state.keys():
+            raise ValueError(f"per_rank names {sorted(unknown)}, but the state has only {list(state)}.")
+        for name, value in state.items():
+            _check(name, value)
+        self.modules = {
+            name: SharedModule(each) for name, each in state.items() if isinstance(each, nn.Module)
         }
-
-    def apply(self, tensors: Tensors, rest: Any) -> None:
-        saved, _ = rest
-        for key, tensor in tensors.items():
-            index, _, name = key.partition(".")
-            saved["state"][int(index)][name] = tensor
-        self.optimizer.load_state_dict(saved)
-
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-
-Shared = SharedModule | SharedOptimizer
-
-
-def sort_entries(
-    state: Mapping[str, Any], per_rank: Collection[str]
-) -> tuple[dict[str, Shared], dict[str, Own]]:
-    """Divide the app's state into shared and own entries. Refuses what a save would fail on, or lose."""
-    if unknown := set(per_rank) - state.keys():
-        raise ValueError(f"per_rank names {sorted(unknown)}, but the state has only {list(state)}.")
-    own_parameters = {
-        id(parameter)
-        for name in per_rank
-        if isinstance(state[name], nn.Module)
-        for parameter in state[name].parameters()
-    }
-    shared: dict[str, Shared] = {}
-    own: dict[str, Own] = {}
-    for name, value in state.items():
-        _check(name, value)
-        if isinstance(value, nn.Module) and name not in per_rank:
-            shared[name] = SharedModule(value)
-        elif isinstance(value, Optimizer) and name not in per_rank and not _trains(value, own_parameters):
-            shared[name] = SharedOptimizer(value)
-        else:
-            own[name] = Own(
+        self.optimizers = {name: each for name, each in state.items() if isinstance(each, Optimizer)}
+        self._tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
+        stages = {id(each) for name in per_rank if name in self.modules for each in state[name].parameters()}
+        self._shared: dict[str, Shared] = {
+            name: module for name, module in self.modules.items() if name not in per_rank
+        }
+        for name, optimizer in self.optimizers.items():
+            trains_a_stage = not stages.isdisjoint(map(id, parameters_of(optimizer)))
+            if not (name in per_rank or trains_a_stage or _is_zero(optimizer)):
+                self._shared[name] = SharedOptimizer(optimizer)
+        self.own = {
+            name: Own(
                 value, may_follow=name not in per_rank and not isinstance(value, DataLoader | Optimizer)
             )
-    return shared, own
+            for name, value in state.items()
+            if name not in self._shared
+        }
+
+    def shared(self) -> dict[str, Shared]:
+        """The modules and optimizers that are saved once, and the parameters that only an optimizer holds."""
+        return self._shared | {name: LooseParameters(each) for name, each in self._loose().items()}
+
+    def held_parameters(self) -> Tensors:
+        """The modules' parameters and the tensors among the entries, as ENTRY.KEY and ENTRY."""
+        return self._tensors | {
+            f"{name}.{key}": parameter
+            for name, module in self.modules.items()
+            for key, parameter in module.parameters().items()
+        }
+
+    def parameters(self) -> Tensors:
+        """All that may have a gradient, each under one name."""
+        loose = {f"{name}.{key}": each for name, of in self._loose().items() for key, each in of.items()}
+        named = self.held_parameters() | loose
+        return {name: named[name] for name in {id(each): name for name, each in named.items()}.values()}
+
+    def keep_plain_state(self) -> Callable[[], None]:
+        """Copy the dicts, tensors and other plain entries. Returns a function that puts the copies back."""
+        kept = [(own, copy.deepcopy(own.capture())) for own in self.own.values() if plain.is_plain(own.value)]
+
+        def put_back() -> None:
+            for own, state in kept:
+                own.apply(state)
+
+        return put_back
+
+    def _loose(self) -> dict[str, Tensors]:
+        held = set(map(id, self.held_parameters().values()))
+        found = {
+            name + LOOSE: {
+                str(index): parameter
+                for index, parameter in enumerate(parameters_of(optimizer))
+                if id(parameter) not in held and not nn.parameter.is_lazy(parameter)
+            }
+            for name, optimizer in self.optimizers.items()
+        }
+        return {name: parameters for name, parameters in found.items() if parameters}
 
 
-def _check(name: str, value: object) -> None:
+def _check(name: str, value: Any) -> None:
     if not (isinstance(name, str) and name and "." not in name):
         raise TypeError(f"{name!r} cannot name a part of a checkpoint. Use a string with no dot in it.")
-    if not loaders.is_stateful(value):
-        cure = (
-            "Pass it to Checkpointer.epochs() instead, or use torchdata's StatefulDataLoader."
-            if isinstance(value, DataLoader)
-            else "Wrap it in an object that has both."
-        )
-        raise TypeError(
-            f"{name!r}, a {type(value).__name__}, has no state_dict() and load_state_dict(). {cure}"
-        )
+    if problem := _why_not_restorable(value):
+        raise TypeError(f"{name!r}, a {type(value).__name__}, {problem}")
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and isinstance(value, nn.Module) and fsdp.FullyShardedDataParallel.fsdp_modules(value):
         raise TypeError(f"{name!r} uses FSDP1, whose optimizer shards cannot be told apart. Use fully_shard.")
+    if isinstance(value, nn.Module | DataLoader):  # asking a loader would start it
+        return
     try:
-        if isinstance(value, Optimizer):
-            value.state_dict()
-        elif not isinstance(value, nn.Module | DataLoader):  # asking a loader would start it
-            serialisation.check(value.state_dict())  # type: ignore[attr-defined]
+        state = Own(value, may_follow=False).capture()
+        if not isinstance(value, Optimizer):
+            serialisation.check(state)
     except Exception as error:
         raise TypeError(
-            f"The state of {name!r} cannot be saved ({error}). Its state_dict() must work on every rank "
+            f"The state of {name!r} cannot be saved ({error}). It must be there on every rank, "
             "and hold only what pickles."
         ) from error
 
 
-def _trains(optimizer: Optimizer, parameter_ids: set[int]) -> bool:
-    return any(
-        id(parameter) in parameter_ids for group in optimizer.param_groups for parameter in group["params"]
-    )
+def _why_not_restorable(value: object) -> str:
+    if loaders.is_stateful(value) or isinstance(value, torch.Tensor):
+        return ""
+    if plain.is_plain(value):
+        inner = plain.find_live_object(value)
+        return (
+            ""
+            if inner is None
+            else f"holds a {type(inner).__name__}. Give that a name of its own in the state."
+        )
+    if isinstance(value, DataLoader):
+        cure = "Pass it to Checkpointer.epochs() instead, or use torchdata's StatefulDataLoader."
+    else:
+        cure = 'Keep it in a dict, such as {"best_loss": 0.5}, which is restored in place.'
+    return f"has no state_dict() and load_state_dict(). {cure}"
 
 
-def _unwrapped(key: str, wrappers: list[tuple[str, str]]) -> str:
-    for prefix, added in wrappers:
-        if key.startswith(prefix + added):
-            key = prefix + key.removeprefix(prefix + added)
-    return key
-
-
-def _allocate(
-    entry: TensorStorageMetadata, parameter: torch.Tensor, sharded_dims: list[int | None] | None
-) -> torch.Tensor:
-    dtype = entry.properties.dtype
-    if entry.size == parameter.shape and parameter.dim():
-        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    if sharded_dims and isinstance(parameter, dtensor.DTensor):  # a factored state, such as Adafactor's
-        how = [dtensor.Replicate() if dim is None else dtensor.Shard(dim) for dim in sharded_dims]
-        return dtensor.empty(*entry.size, dtype=dtype, device_mesh=parameter.device_mesh, placements=how)
-    return torch.empty(entry.size, dtype=dtype, device="cpu")
+def _is_zero(value: object) -> bool:
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return zero is not None and isinstance(value, zero.ZeroRedundancyOptimizer)

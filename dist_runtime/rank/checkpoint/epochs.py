@@ -4,22 +4,30 @@ A loader that has state jumps there. Any other is started as it was at the begin
 read up to that batch; this also repeats the draws of its sampler and its workers.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from dist_runtime.errors import CheckpointError
+from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint import loaders, randomness
 
 T = TypeVar("T")
 
 
 class Epochs:
-    """Where this rank is in the app's epoch loops."""
+    """Where this rank is in the app's epoch loops.
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices = devices
+    Args:
+        keep_state: Called as a resumed epoch is yielded. What it returns is called before that epoch's first
+            batch, to undo what the app has done again in between, such as setting a sum to 0.
+    """
+
+    def __init__(self, devices: Sequence[torch.device], keep_state: Callable[[], Callable[[], None]]) -> None:
+        self._devices, self._keep_state = devices, keep_state
         self._loops_done = 0
         self._count = 0
         self._current: Batches[Any] | None = None
@@ -32,9 +40,15 @@ class Epochs:
         current = self._current
         return current is not None and current.epoch == self._count - 1 and current.is_at_end
 
+    @property
+    def current_epoch(self) -> int | None:
+        return None if self._current is None else self._current.epoch
+
     def mark_step(self) -> None:
-        if self._current is not None:
-            self._last_step = self._loops_done, self._current, self._current.taken
+        if (current := self._current) is not None:
+            self._last_step = self._loops_done, current, current.taken
+            if current.is_watched:
+                current.watch_for_look_ahead()
 
     def capture(self, is_unwinding: bool) -> dict[str, Any]:
         """The place in the loops, as plain data for a checkpoint."""
@@ -74,6 +88,8 @@ class Epochs:
                         part.set_epoch(epoch)
                 is_resumed = saved is not None and epoch == first and saved["batches"]
                 self._current = Batches(loader, epoch, self._devices, saved if is_resumed else None)
+                if is_resumed:
+                    self._current.before_first_batch = self._keep_state()
                 yield epoch, self._current
         finally:
             self._current = None
@@ -93,26 +109,49 @@ class Epochs:
 
 
 class Batches(Generic[T]):
-    """What is left of one epoch."""
+    """What is left of one epoch. Its `len()` is that of the whole epoch, in every attempt.
+
+    Attributes:
+        start: The number of the first batch that it yields, for `enumerate(batches, batches.start)`.
+    """
 
     def __init__(
         self, loader: Iterable[T], epoch: int, devices: Sequence[torch.device], saved: dict[str, Any] | None
     ) -> None:
         self.epoch = epoch
         self._loader, self._devices, self._saved = loader, devices, saved
-        self.taken = self._skipped = int(saved["batches"]) if saved else 0
+        self.taken = self.start = int(saved["batches"]) if saved else 0
+        self.before_first_batch: Callable[[], None] = lambda: None
+        self.is_watched = True
+        self._taken_at_steps = [self.start]
+        self._reader: int | None = None  # the thread that takes the batches
         self._at_start: randomness.State | None = None
         self.is_left = False
 
     def __len__(self) -> int:
-        return len(self._loader) - self._skipped  # type: ignore[arg-type]
+        return len(self._loader)  # type: ignore[arg-type]
 
     @property
     def is_at_end(self) -> bool:
-        try:
-            return self.is_left or self.taken - self._skipped == len(self)
-        except TypeError:
-            return False
+        return self.is_left or self.taken == loaders.length(self._loader)
+
+    def watch_for_look_ahead(self) -> None:
+        """At an epoch's first steps, warn if the app has taken batches that it has not trained on yet.
+
+        An accumulation takes as many for each step. A look-ahead takes more for the first than for the next.
+        """
+        self._taken_at_steps.append(self.taken)
+        first, *later = (after - before for before, after in itertools.pairwise(self._taken_at_steps))
+        takes_fewer = first > 1 and any(
+            count == 0 or (count < first and not self.is_at_end) for count in later[-1:]
+        )
+        if takes_fewer or self._reader not in (None, threading.get_ident()):
+            warnings.warn(
+                "The loop takes batches from epochs() before it trains on them, and those would be skipped "
+                "after an interruption. Put the prefetching around the loader that you pass to epochs(), in "
+                "an object with __iter__, and not around the batches."
+            )
+        self.is_watched = len(later) < 2
 
     def capture(self) -> dict[str, Any]:
         if self._saved is not None:
@@ -130,6 +169,7 @@ class Batches(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         if self._at_start is not None:
             raise CheckpointError("An epoch's batches can be gone through only once. Ask epochs() for more.")
+        self._reader = threading.get_ident()
         try:
             for batch in self._start():
                 self.taken += 1
@@ -147,7 +187,8 @@ class Batches(Generic[T]):
         randomness.apply(saved["at_start"], self._devices, generators)
         batches = _no_restart(iter(self._loader))
         if saved["loader"]["state"] is None or not loaders.is_stateful(self._loader):
-            loaders.fast_forward(batches, self._skipped)
+            loaders.fast_forward(batches, self.start)
+        self.before_first_batch()
         randomness.apply(
             {**saved["random"], "generators": saved["loader"]["generators"]}, self._devices, generators
         )

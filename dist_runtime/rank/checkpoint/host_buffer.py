@@ -24,7 +24,9 @@ class HostBuffer:
 
     def bytes_lacking(self, snapshot: Snapshot) -> int:
         """How much more memory `hold` would take."""
-        own = [leaf for leaf in tree_leaves(snapshot.own) if isinstance(leaf, torch.Tensor)]
+        own = [
+            leaf for leaf in tree_leaves([snapshot.own, snapshot.extras]) if isinstance(leaf, torch.Tensor)
+        ]
         new = self._lacking(_live_tensors(snapshot)).values()
         return sum(tensor.numel() * tensor.element_size() for tensor in (*own, *new))
 
@@ -47,6 +49,9 @@ class HostBuffer:
                 for name, buffers in snapshot.buffers.items()
             },
             own={name: serialise(state, snapshot.gpus_per_rank) for name, state in snapshot.own.items()},
+            extras={
+                name: serialise(state, snapshot.gpus_per_rank) for name, state in snapshot.extras.items()
+            },
         )
 
     def _lacking(self, live: dict[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:

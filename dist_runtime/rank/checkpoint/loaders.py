@@ -16,6 +16,14 @@ def is_stateful(value: object) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
+def length(loader: Any) -> int | None:
+    """How many batches it has, if it tells."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def parts(loader: Any) -> list[Any]:
     """The loader and whatever decides its order."""
     batch_sampler = getattr(loader, "batch_sampler", None)

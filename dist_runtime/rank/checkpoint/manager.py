@@ -1,34 +1,35 @@
 """The one way in which a training loop saves and stops.
 
 `Checkpointer` and the frameworks' callbacks each have a `CheckpointManager`, and differ only in the `Save`
-that they hand it. Every rank writes its files into a draft folder, which rank 0 then commits by one rename.
+that they hand it.
 """
 
+import contextlib
 import functools
 import logging
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 
 from dist_runtime.errors import CheckpointError, Interrupted
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Listening, Saved
-from dist_runtime.rank import hydra_run, link, stopping, stores
-from dist_runtime.rank.checkpoint import writers
+from dist_runtime.rank import link, stopping, stores
+from dist_runtime.rank.checkpoint import drafts, tracing, trainings, writers
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
+from dist_runtime.rank.checkpoint.drafts import Draft, Save
+from dist_runtime.rank.checkpoint.trainings import Training
 from dist_runtime.rank.checkpoint.trigger import SaveTrigger
 from dist_runtime.system import files
 
 log = logging.getLogger(__name__)
-
-# The trainings that this process has finished: by folder, the run and its steps until then.
-finished_trainings: dict[Path, tuple[object, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,14 @@ class SaveOptions:
             raise ValueError(f"every_s must be a positive number of seconds, not {self.every_s!r}.")
 
 
-@dataclass(frozen=True)
-class Save:
-    """How one rank writes one checkpoint."""
+class Subject(Protocol):
+    """The state that a manager saves."""
 
-    write: Callable[[Path], object]  # fills the draft, and returns JSON for `complete`
-    # On rank 0, once all have written. Returns the per-rank entries that are alike on all ranks.
-    complete: Callable[[Path, list[Any]], list[str]]
-    in_background: bool = False
-    has_collectives: bool = False  # `write` waits for the other ranks by itself
+    def prepare(self, collective: StoreCollective, may_use_background: bool, has_random_state: bool) -> Save:
+        """The `Save` of the state as it is now. All ranks call it together."""
+
+    def observe(self) -> tracing.Observation:
+        """The state as `check_resume` compares it."""
 
 
 class CheckpointManager:
@@ -66,84 +66,102 @@ class CheckpointManager:
     Creating one starts the handling of stop signals, and marks the run as resumable.
 
     Args:
-        prepare: Returns the `Save` of the current state, given whether it may be written in the background.
         devices: Those that the training uses.
+        entries: The ids of a Checkpointer's entries, by name.
         may_be_foreign: Whether `path` may be another run's folder, or each node's copy of one.
+
+    Attributes:
+        keeps_older: Set it to have the next save mark the earlier checkpoints, so that none is pruned.
     """
 
     def __init__(
         self,
         options: SaveOptions,
         path: Path,
-        prepare: Callable[[bool], Save],
+        subject: Subject,
         devices: Sequence[torch.device],
         *,
+        entries: dict[str, int] | None = None,
         may_be_foreign: bool = False,
     ) -> None:
-        self._keep, self._prepare = options.keep, prepare
+        self._keep, self._subject = options.keep, subject
         self._gpus = [device for device in devices if device.type == "cuda"]
         self.collective = StoreCollective(*stores.of_this_run("checkpoints"))
         self._trigger = SaveTrigger(options.every_steps, options.every_s, has_timer=self.collective.rank == 0)
         if supervisor := link.current():
             supervisor.send(Listening(can_resume=True))
+        self.run, self._tracer = trainings.current(), tracing.tracer()
         # Rank 0's folder counts: under torchrun each rank has read the clock for its own ${now:...}.
-        name, self._token, self._earlier_steps = self.collective.together(
+        name, subfolder, self._token = self.collective.together(
             f"Using {path}",
             each=lambda: None,
-            then=lambda _: (str(path), uuid.uuid4().hex, 0 if may_be_foreign else _count_earlier_steps(path)),
-            answer=tuple[str, str, int],
+            then=lambda _: (str(path), self._choose_subfolder(path, entries), uuid.uuid4().hex),
+            answer=tuple[str, str, str],
         )
-        self.directory = CheckpointDirectory(path if may_be_foreign else Path(name))
+        self.directory = CheckpointDirectory((path if may_be_foreign else Path(name)) / subfolder)
+        self.is_in_subfolder = bool(subfolder)
+        self.training = Training(weakref.ref(self), self.directory.path, entries)
+        self.run.members.append(self.training)
+        self.keeps_older = False
         self._saves = 0
         self._error: Exception | None = None
         self._has_warned = False
 
     def begin(self, step: int, check: Callable[[list[int]], None]) -> None:
         """Count on from this step, unless `check` raises on rank 0. It is given each rank's step."""
-        self.collective.together(f"Using {self.directory.path}", lambda: step, check, type(None))
-        progress.own.resume_at(self._earlier_steps + step)
+        run, training = self.run, self.training
+
+        def skipped_steps(steps: list[int]) -> int:
+            check(steps)
+            return 0 if training.has_begun or training.is_read_only else self._count_skipped_steps(step)
+
+        run.total += self.collective.together(
+            f"Using {self.directory.path}", lambda: step, skipped_steps, int
+        )
+        run.begin(training, step)
+        if not progress.own.beats:
+            progress.own.resume_at(run.total or step)
         self._trigger.begin(step)
 
     def step(self, step: int) -> bool:
         """Save if that is due, now that this many steps are done. True if it has saved in order to stop."""
-        progress.own.beat(self._earlier_steps + step)
-        due = self._trigger.boundary(step)
-        if due == "stop":
-            try:
-                self.await_writes()
-            except CheckpointError:
-                log.warning("Trying once more, since the run is stopping")
-        if due:
-            self.save(step, may_use_background=due == "save")
-        return due == "stop"
+        run, training = self.run, self.training
+        run.turns.note(training)
+        training.step, training.stepped_at = step, run.turns.calls
+        training.is_read_only = training.is_finished = False
+        run.total += step - training.counted  # as `count` does, without the cost of a call
+        training.counted = step
+        progress.own.beat(run.total)
+        if self._tracer is not None:
+            self._trace(self._tracer)
+        if due := self._trigger.boundary(step):
+            training.is_due, run.is_due, run.must_stop = True, True, due == "stop"
+        if not (run.is_due and run.turns.may_save()):
+            return False
+        self._save_what_is_due()
+        return run.must_stop
 
-    def stop(self, step: int) -> NoReturn:
+    def stop(self) -> NoReturn:
         """Leave, to go on from this step in a later attempt."""
-        stopping.answer(self._earlier_steps + step)
+        self.run.has_stopped = True
+        stopping.answer(self.run.total)
         raise Interrupted
 
     def finish(self, step: int) -> None:
-        """Note that the training has ended, so that the run's next one counts on from here."""
-        progress.own.beat(total := self._earlier_steps + step)
-        finished_trainings[self.directory.path] = hydra_run.identity(), total
+        """Note that the training's loop has ended at this step."""
+        self.training.step, self.training.is_finished = step, True
+        if not self.training.is_read_only and self.training.counted != step:
+            self.run.count(self.training)
+            progress.own.beat(self.run.total)
+            if self._tracer is not None:
+                self._trace(self._tracer)
 
-    def save(self, step: int, *, may_use_background: bool = False) -> None:
-        """Save this step. Unless it is written in the background, it is committed on return."""
-        asked = time.monotonic()
-        self.await_writes()
-        for device in self._gpus:
-            torch.cuda.synchronize(device)  # a collective that is stuck must not pass for a slow save
-        started = time.monotonic()
-        self._saves += 1
-        self._trigger.hold_timer()
-        with progress.own.busy():
-            save = self._prepare(may_use_background)
-        if save.in_background:
-            stall_s = time.monotonic() - started
-            writers.start(functools.partial(self._write_in_background, save, step, started, stall_s))
-        else:
-            self._write(save, step, started, stall_s=None)
-        progress.own.count_saving(time.monotonic() - asked)
+    def save(self, step: int) -> None:
+        """Save this step and those that belong with it, and return once they are committed."""
+        self.training.step = step
+        if not self.training.is_read_only:
+            self.run.count(self.training)
+        self._save([self.training, *self.run.companions(self.training)], may_use_background=False)
 
     def await_writes(self) -> None:
         """Wait for the saves in the background. Raises CheckpointError if ours has failed."""
@@ -154,53 +172,122 @@ class CheckpointManager:
         if error is not None:
             raise CheckpointError(str(error)) from error
 
-    def _write_in_background(self, save: Save, step: int, started: float, stall_s: float) -> None:
+    def _trace(self, tracer: tracing.Tracer) -> None:
+        tracer.note(self.run.total, self._subject.observe(), self.run.members.index(self.training))
+
+    def _choose_subfolder(self, path: Path, entries: dict[str, int] | None) -> str:
+        """Where below `path` a Checkpointer saves, if another of the run has `path` itself.
+
+        The subfolder is made at once, since a later attempt may skip that other one.
+        """
+        if entries is None:
+            return ""
+        own, is_needed = self.run.subfolder(path, entries)
+        if is_needed:
+            with contextlib.suppress(OSError):  # the folder may be read-only, for an evaluation
+                own.mkdir(parents=True, exist_ok=True)
+        return own.name if is_needed or own.is_dir() else ""
+
+    def _count_skipped_steps(self, step: int) -> int:
+        """The steps of the run's earlier trainings that this attempt has skipped.
+
+        Without them, this one would long seem to make no progress. So they are kept on disk as it first
+        begins.
+        """
+        path = self.directory.path / "earlier-steps.json"
+        noted = files.read_if_present(path, int) or 0
+        if step == 0 and self.run.total > noted:
+            with contextlib.suppress(OSError):
+                files.write(path, self.run.total)
+        return max(0, noted - self.run.total)
+
+    def _save_what_is_due(self) -> None:
+        run = self.run
+        chosen = run.take_due(self.training)
+        if run.must_stop:
+            try:
+                self.await_writes()
+            except CheckpointError:
+                log.warning("Trying once more, since the run is stopping")
+        self._save(chosen, may_use_background=not run.must_stop)
+
+    def _save(self, chosen: list[Training], may_use_background: bool) -> None:
+        asked = time.monotonic()
+        self.await_writes()
+        managers = self._managers_of(chosen)
+        for device in self._gpus:
+            torch.cuda.synchronize(device)  # a collective that is stuck must not pass for a slow save
+        started = time.monotonic()
+        # The random state of this moment says nothing about a loop that has yet to take its first step.
+        prepared = [
+            each._prepare(may_use_background, each is self or each.training.step > 0) for each in managers
+        ]
+        write = functools.partial(self._write, managers, prepared, self.run.total, started)
+        if prepared and all(draft.save.in_background for draft in prepared):
+            writers.start(functools.partial(self._in_background, write, time.monotonic() - started))
+        elif prepared:
+            write(None)
+        progress.own.count_saving(time.monotonic() - asked)
+
+    def _managers_of(self, chosen: list[Training]) -> list["CheckpointManager"]:
+        """Those that are alive on every rank. One that the app has dropped is collected at any time."""
+        if chosen == [self.training]:
+            return [self]
+        managers = [training.manager() for training in chosen]
+        everywhere = self.collective.together(
+            f"Saving in {self.directory.path}",
+            each=lambda: [manager is not None for manager in managers],
+            then=lambda by_rank: list(map(all, zip(*by_rank, strict=True))),
+            answer=list[bool],
+        )
+        return [
+            manager for manager, is_alive in zip(managers, everywhere, strict=True) if manager and is_alive
+        ]
+
+    def _prepare(self, may_use_background: bool, has_random_state: bool) -> Draft:
+        self._saves += 1
+        self._trigger.hold_timer()
+        save = self._subject.prepare(self.collective, may_use_background, has_random_state)
+        step = self.training.saved_step = self.training.step
+        path = self.directory.draft(f"{self._token}-{self._saves}")
+        return Draft(self.directory, path, step, save, self._keep, self.keeps_older)
+
+    def _in_background(self, write: Callable[[float], None], stall_s: float) -> None:
         try:
-            self._write(save, step, started, stall_s)
+            write(stall_s)
         except Exception as error:
             log.error("%s", error)  # now, for there may be no further save to raise it from
             self._error = error
 
-    def _write(self, save: Save, step: int, started: float, stall_s: float | None) -> None:
+    def _write(
+        self,
+        managers: list["CheckpointManager"],
+        prepared: list[Draft],
+        run_step: int,
+        started: float,
+        stall_s: float | None,
+    ) -> None:
         try:
-            self._write_and_commit(save, step)
+            drafts.write_and_commit(prepared, self.collective)
         except CheckpointError:
-            if self.collective.rank == 0:
-                self.directory.sweep_up()  # a full disk needs the room back
+            for manager in managers:
+                manager.training.saved_step = -1
+                if self.collective.rank == 0:
+                    manager.directory.sweep_up()  # a full disk needs the room back
             raise
         finally:
             total_s = time.monotonic() - started
-            self._trigger.set_timer(total_s if stall_s is None else stall_s, total_s)
-        self._report_commit(step, total_s)
+            for manager in managers:
+                manager._trigger.set_timer(total_s if stall_s is None else stall_s, total_s)
+        for manager in managers:
+            manager.keeps_older = False
+        self._report_commit(run_step, total_s)
 
-    def _write_and_commit(self, save: Save, step: int) -> None:
-        doing = f"Saving step {step} in {self.directory.path}"
-        draft = self.directory.draft(f"{self._token}-{self._saves}")
-        make_draft = functools.partial(draft.mkdir, parents=True, exist_ok=True)
-
-        def write() -> object:
-            make_draft()
-            return save.write(draft)
-
-        def commit(reports: list[Any]) -> None:
-            self.directory.refuse_later(step)
-            self.directory.commit(draft, step, self.collective.world_size, save.complete(draft, reports))
-            self.directory.prune(self._keep)
-
-        if not save.has_collectives:
-            self.collective.together(doing, write, commit, type(None))
-            return
-        self.collective.together(doing, make_draft, lambda _: None, type(None))
-        # Outside `together`: a rank that failed would wait there for those in the framework's barrier.
-        with progress.own.busy():
-            report = save.write(draft)
-        self.collective.together(doing, lambda: report, commit, type(None))
-
-    def _report_commit(self, step: int, total_s: float) -> None:
+    def _report_commit(self, run_step: int, total_s: float) -> None:
         supervisor = link.current()
         if supervisor is None or self.collective.rank != 0:
             return
-        supervisor.send(Saved(self._earlier_steps + step))
+        supervisor.send(Saved(run_step))
         if total_s > supervisor.assignment.notice_s and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -208,22 +295,3 @@ class CheckpointManager:
                 "would be lost. Raise hydra.launcher.signal_delay_s, and timeout_min to at least twice that.",
                 *(total_s, supervisor.assignment.notice_s),
             )
-
-
-def _count_earlier_steps(folder: Path) -> int:
-    """The steps of the run's earlier trainings, without which this one would long seem to make no progress.
-
-    They are kept on disk, since a later attempt may skip those trainings.
-    """
-    earlier = {
-        each: steps for each, (run, steps) in finished_trainings.items() if run is hydra_run.identity()
-    }
-    if folder in earlier:
-        raise CheckpointError(
-            "it is that of a training which this run has finished, so this one would resume from it. "
-            "Give each its own: ResumeCallback(directory=...)."
-        )
-    path, steps = folder / "earlier-steps.json", max(earlier.values(), default=0)
-    if steps > (noted := files.read_if_present(path, int) or 0):
-        files.write(path, steps)
-    return max(steps, noted)

@@ -13,7 +13,8 @@ from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
 from torch.distributed.checkpoint.planner import WriteItem
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank.checkpoint import serialisation
+from dist_runtime.rank.checkpoint import digests, integrity, serialisation
+from dist_runtime.rank.checkpoint.drafts import Written
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 SHARED_FILE = "shared.pkl"
@@ -26,8 +27,8 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank}.pkl"
 
 
-def write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
-    """Write this rank's files, and return the digests of its own entries.
+def write_share(snapshot: Snapshot, draft: Path, rank: int) -> Written:
+    """Write this rank's files, and make their checksums.
 
     This is what `dcp.save` does on each rank. We make its two exchanges through files, not collectives.
     """
@@ -41,9 +42,15 @@ def write_share(snapshot: Snapshot, draft: Path, rank: int) -> dict[str, str]:
         results += writer.write_data(part, planner).wait()
     _dump(draft / f"plan-{rank}", (snapshot.plan, results))
     with _synced(draft / rank_file(rank)) as file:
-        return serialisation.stream_rank_file(
-            file, snapshot.own, snapshot.gpus_per_rank, buffers=snapshot.buffers, loop=snapshot.loop
-        )
+        others = {"buffers": snapshot.buffers, "loop": snapshot.loop, **snapshot.extras}
+        own = serialisation.stream_rank_file(file, snapshot.own, snapshot.gpus_per_rank, **others)
+    names = {rank_file(rank), *(result.storage_data.relative_path for result in results)}
+    weights = (tensor for index, tensor in snapshot.tensors.items() if index.fqn in snapshot.weights)
+    return Written(
+        is_finite=snapshot.are_own_weights_finite and digests.are_finite(weights),
+        checksums=integrity.checksums(draft, (draft / name for name in names)),
+        digests=own,
+    )
 
 
 class _FromSnapshot(DefaultSavePlanner):
@@ -74,11 +81,10 @@ def _items_by_file(snapshot: Snapshot) -> list[list[WriteItem]]:
     return files
 
 
-def complete(snapshot: Snapshot, draft: Path, digests: list[dict[str, str]]) -> list[str]:
-    """Write the files that all ranks share. Returns the own entries that are alike on all ranks."""
-    _write_metadata(snapshot, draft, len(digests))
+def complete(snapshot: Snapshot, draft: Path, world_size: int) -> None:
+    """Write the files that all ranks share."""
+    _write_metadata(snapshot, draft, world_size)
     _dump(draft / SHARED_FILE, snapshot.shared)
-    return [name for name in snapshot.own if len({of_rank.get(name) for of_rank in digests}) == 1]
 
 
 def _write_metadata(snapshot: Snapshot, draft: Path, world_size: int) -> None:

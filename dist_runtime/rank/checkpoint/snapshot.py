@@ -1,7 +1,7 @@
 """This rank's share of one save."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +10,10 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan
 
 from dist_runtime.compat.torch_versions import dtensor
-from dist_runtime.rank.checkpoint.entries import Own, Shared, Tensors
+from dist_runtime.rank.checkpoint import digests
+from dist_runtime.rank.checkpoint.entries import Entries
 from dist_runtime.rank.checkpoint.serialisation import serialise
+from dist_runtime.rank.checkpoint.shared import Parts, Tensors
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,57 @@ class Snapshot:
     shared: dict[str, bytes]  # what modules and optimizers hold besides tensors; on rank 0 only
     own: dict[str, object]
     buffers: dict[str, Tensors]  # rank 0's are among the tensors
+    extras: dict[str, object]  # the rank's further state, such as its pending gradients
+    weights: set[str]  # the keys of those tensors that are parameters
+    are_own_weights_finite: bool
     loop: object = None  # the epoch loop's place, and the random state
     gpus_per_rank: int = 0
 
 
 @torch.no_grad()
-def take(shared: Mapping[str, Shared], own: Mapping[str, Own], rank: int, world_size: int) -> Snapshot:
-    """Gather this rank's share of the entries. The tensors and its own state are still the live ones."""
-    parts = {name: entry.split() for name, entry in shared.items()}
-    buffers = {name: entry.buffers() for name, entry in shared.items()}
-    everything = {(name, key): tensor for name in parts for key, tensor in parts[name][0].items()}
-    # Rank 0's buffers are the ones that DDP would broadcast.
+def take(
+    entries: Entries, parts: Mapping[str, Parts], differing: Collection[str], rank: int, world_size: int
+) -> Snapshot:
+    """Gather this rank's share of the entries. The tensors and its own state are still the live ones.
+
+    Of an entry that differs by rank, rank 0's is the one that others may load. The other ranks keep their
+    own.
+    """
+    kept = {name: each for name, each in parts.items() if name in differing and (rank or _has_dtensors(each))}
+    common = {name: each for name, each in parts.items() if name not in kept}
+    planner = DefaultSavePlanner()
+    planner.set_up_planner(state_dict=dict(_share(common, differing, rank, world_size)), is_coordinator=False)
+    plan = planner.create_local_plan()
+    all_keys = {f"{name}.{key}" for name, each in common.items() for key in each.tensors}
+    parameters = entries.parameters()
+    return Snapshot(
+        plan=plan,
+        tensors={item.index: planner.lookup_object(item.index) for item in plan.items},
+        all_keys=all_keys,
+        shared={name: serialise(each.rest).data for name, each in common.items() if rank == 0},
+        own={name: entry.capture() for name, entry in entries.own.items()},
+        buffers={name: each.buffers for name, each in common.items() if rank},
+        extras={
+            "differing": {name: (each.tensors, each.rest) for name, each in kept.items()},
+            "differing_names": list(differing),
+        },
+        weights=all_keys & parameters.keys(),
+        are_own_weights_finite=digests.are_finite(
+            each for key, each in parameters.items() if key not in all_keys and each.requires_grad
+        ),
+    )
+
+
+def _share(
+    parts: Mapping[str, Parts], differing: Collection[str], rank: int, world_size: int
+) -> dict[str, Tensors]:
+    """The tensors that this rank writes."""
+    everything = {(name, key): tensor for name, each in parts.items() for key, tensor in each.tensors.items()}
+    # Rank 0 writes the others. Its buffers are the ones that DDP would broadcast.
     replicated = {
         (name, key): tensor.nbytes
         for (name, key), tensor in everything.items()
-        if not isinstance(tensor, dtensor.DTensor) and key not in buffers[name]
+        if not (isinstance(tensor, dtensor.DTensor) or key in parts[name].buffers or name in differing)
     }
     writers = share_out(replicated, world_size)
     share: dict[str, Tensors] = {}
@@ -49,17 +87,11 @@ def take(shared: Mapping[str, Shared], own: Mapping[str, Own], rank: int, world_
             is_ours = writers.get((name, key), 0) == rank
         if is_ours:
             share.setdefault(name, {})[key] = tensor
-    planner = DefaultSavePlanner()
-    planner.set_up_planner(state_dict=dict(share), is_coordinator=False)
-    plan = planner.create_local_plan()
-    return Snapshot(
-        plan=plan,
-        tensors={item.index: planner.lookup_object(item.index) for item in plan.items},
-        all_keys={f"{name}.{key}" for name, key in everything},
-        shared={name: serialise(rest).data for name, (_, rest) in parts.items() if rank == 0},
-        own={name: entry.capture() for name, entry in own.items()},
-        buffers=buffers if rank else {},
-    )
+    return share
+
+
+def _has_dtensors(parts: Parts) -> bool:
+    return any(isinstance(tensor, dtensor.DTensor) for tensor in parts.tensors.values())
 
 
 def share_out(sizes: Mapping[tuple[str, str], int], world_size: int) -> dict[tuple[str, str], int]:

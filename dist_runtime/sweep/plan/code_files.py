@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import dist_runtime
-from dist_runtime.compat.frozen_imports import folder_of_package
+from dist_runtime.compat.frozen_code import folder_of_package
 from dist_runtime.record.plan import Code, Replay, Sweep
 
 # Without git, these are code. The second kind may as well be data, and counts only while it is small.

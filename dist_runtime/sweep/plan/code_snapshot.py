@@ -7,9 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from dist_runtime.compat.frozen_site import dist_runtime_freezing as freezing
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code
 from dist_runtime.sweep.plan import code_files
+from dist_runtime.system import files
 
 MAX_BYTES = 200 * 10**6
 MAX_FILES = 20_000
@@ -51,12 +53,25 @@ class Listing:
                 frozen_copy = Path(f"{self.code.copy}{link}")
                 frozen_copy.parent.mkdir(parents=True, exist_ok=True)
                 frozen_copy.symlink_to(os.path.relpath(link.resolve(), link.parent))
+            if self.code.copy:
+                files.write(Path(self.code.copy, freezing.LEFT_OUT), self._left_out())
         except OSError as error:
             shutil.rmtree(str(self.code.copy), ignore_errors=True)
             raise UsageError(
                 f"The code cannot be copied: {error}. Mend that, or set hydra.launcher.snapshot=false."
             ) from None
         return self.code
+
+    def _left_out(self) -> list[str]:
+        """The modules that lie beside copied ones, and are not copied. A rank tells them from later ones."""
+        roots = [Path(root) for root in self.code.roots]
+        above = {folder for path in self.sizes for folder in path.parents}
+        folders = (str(folder) for folder in above if any(map(folder.is_relative_to, roots)))
+        return sorted(
+            f"{folder}/{name}"
+            for folder in folders
+            for name in freezing.modules_in(folder) - freezing.modules_in(f"{self.code.copy}{folder}")
+        )
 
 
 def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
@@ -93,7 +108,8 @@ def check_whole(code: Code) -> None:
     Scratch file systems purge old files, and a run would take today's in place of those.
     """
     walked = os.walk(code.copy) if code.copy else []
-    if sum(len(names) for folder, _, names in walked if not folder.endswith("__pycache__")) < code.files:
+    found = (names for folder, _, names in walked if folder != code.copy and "/__pycache__" not in folder)
+    if sum(map(len, found)) < code.files:
         raise UsageError(
             f"The sweep's copy of the code, {code.copy}, has lost files. Resume with --new-code."
         )

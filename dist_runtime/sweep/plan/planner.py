@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
@@ -127,6 +129,13 @@ def _read(config: DictConfig, overrides: Sequence[str], index: int) -> PlannedRu
     changes_dir = str(hydra.runtime.get("version_base")) == "1.1" if chdir is None else bool(chdir)
     run = Run(index, list(overrides), sweep_dir, subdir, startup_env, _cached_values(config))
     return PlannedRun(run, keys, changes_dir)
+
+
+def script_env() -> dict[str, str]:
+    """The start-up variables that this process has set itself, as a script does above its imports."""
+    at_start = psutil.Process().environ()
+    names = filter(_READ_AT_STARTUP.match, os.environ)
+    return {name: os.environ[name] for name in names if os.environ[name] != at_start.get(name)}
 
 
 def _startup_env(env_set: DictConfig) -> dict[str, str]:

@@ -28,6 +28,7 @@ class Settings(SlurmQueueConf):
     # Sweeps
     wait: bool = True
     dry_run: bool = False
+    check_resume: int | None = None
     snapshot: bool = True
     runs_per_job: int = 1
 

@@ -16,8 +16,9 @@ _LEAST = {
     "nodes": 1, "tasks_per_node": 1, "ranks_per_node": 1, "gpus_per_rank": 1, "cpus_per_task": 1,
     "cpus_per_gpu": 1, "array_parallelism": 1, "rendezvous_timeout_s": 1, "timeout_min": 0,
     "gpus_per_node": 0, "gpus_per_task": 0, "mem_gb": 0, "signal_delay_s": 0, "max_num_timeout": 0,
-    "max_restarts": 0, "hang_timeout_s": 1, "runs_per_job": 1,
+    "max_restarts": 0, "hang_timeout_s": 1, "runs_per_job": 1, "check_resume": 2,
 }  # fmt: skip
+_MOST_CHECKED_STEPS = 10_000
 _BINDING = re.compile(r"(?i)(cpu|mem)[-_]bind|\b(numactl|taskset|hwloc-bind)\b")
 _MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 
@@ -51,6 +52,12 @@ def parse_settings(keys: dict[str, Any]) -> Settings:
     for key, least in _LEAST.items():
         if (value := getattr(settings, key)) is not None and not value >= least:
             raise UsageError(f"hydra.launcher.{key}={value} is too small. Set it to {least} or more.")
+    if (settings.check_resume or 0) > _MOST_CHECKED_STEPS:
+        raise UsageError(
+            f"hydra.launcher.check_resume={settings.check_resume} is too large, since every tensor is noted "
+            f"at every step. Set it to {_MOST_CHECKED_STEPS} or less, and shorten the epochs if they are "
+            "longer."
+        )
     if settings.device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"hydra.launcher.device={settings.device} is unknown. Use auto, cpu or cuda.")
     _check_memory(settings)

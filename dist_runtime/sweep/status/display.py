@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from rich import box
@@ -47,6 +47,20 @@ def explain(view: RunState, *, in_full: bool) -> str:
         return view.reason
     cause = last.account if in_full else last.failure.headline
     return ("\n" if in_full else "; ").join(filter(None, [cause, view.reason]))
+
+
+def warnings(views: Sequence[RunState]) -> list[str]:
+    """Each warning about a result once, with the runs that have it."""
+    found = defaultdict(list)
+    for view in views:
+        for text in view.warnings:
+            found[text].append(f"#{view.index}")
+    return [f"Warning in {_some_runs(names)}: {text}" for text, names in found.items()]
+
+
+def _some_runs(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return f"{'runs' if names[1:] else 'run'} {', '.join(names[:5])}{more}"
 
 
 def result_text(view: RunState) -> str:

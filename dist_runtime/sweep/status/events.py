@@ -36,6 +36,7 @@ class EventLog:
     def _of_run(self, view: RunState, before: RunState | None) -> Iterator[tuple[int, str]]:
         last = view.last
         if self._tells_restarts:
+            yield from ((logging.WARNING, f"warning: {text}") for text in view.warnings if self._is_new(text))
             yield from self._of_attempts(view, before)
         if view.state == "pending" and _NEVER_LIFTS.search(view.reason) and self._is_new(view.reason):
             yield (

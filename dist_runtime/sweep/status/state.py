@@ -67,6 +67,10 @@ class RunState:
         return self.status.result if self.status else None
 
     @property
+    def warnings(self) -> list[str]:
+        return self.status.warnings if self.status else []
+
+    @property
     def first_job_id(self) -> str:
         return self.status.first_job_id if self.status else self.job_id or "none"
 

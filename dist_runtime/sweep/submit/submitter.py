@@ -49,6 +49,7 @@ class Submitter:
 
     def __init__(self, sweep_state: SweepState, sweep: Sweep) -> None:
         self.sweep_state, self.sweep, self._record = sweep_state, sweep, sweep_state.record
+        os.environ.update(sweep.script_env)  # jobs inherit it, and `dist-sweep` has not run the script
         self.target = target_of(sweep_state.record, sweep, sweep_state.scheduler)
         self._longest_array = self._room = sys.maxsize
         self._number = 0

@@ -1,0 +1,97 @@
+"""A `Checkpointer`'s state as its manager sees it: something to save, and to compare."""
+
+import sys
+import time
+from dataclasses import replace
+
+from torch.utils.data import DataLoader
+
+from dist_runtime.protocol import progress
+from dist_runtime.protocol.devices import usable_devices
+from dist_runtime.rank.checkpoint import hidden, randomness, replicas, saving, snapshot, tracing
+from dist_runtime.rank.checkpoint.collective import StoreCollective
+from dist_runtime.rank.checkpoint.drafts import Save
+from dist_runtime.rank.checkpoint.entries import Entries
+from dist_runtime.rank.checkpoint.epochs import Epochs
+from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
+from dist_runtime.rank.checkpoint.serialisation import serialise
+from dist_runtime.rank.checkpoint.shared import Parts
+from dist_runtime.rank.checkpoint.structure import Structure
+from dist_runtime.rank.runtime import Runtime
+from dist_runtime.system import memory
+
+
+class LoopState:
+    """The app's entries, the place in its loops, and all else that a resumed loop needs.
+
+    Attributes:
+        structure: The entries' shapes, from the moment that the Checkpointer begins.
+    """
+
+    def __init__(self, entries: Entries, runtime: Runtime, background: bool | None) -> None:
+        self.entries, self._runtime, self._background = entries, runtime, background
+        self.devices = usable_devices(runtime.devices, runtime.local_world_size)
+        self.epochs = Epochs(runtime.devices, entries.keep_plain_state)
+        self.structure: Structure
+        self._buffer = HostBuffer()
+        hidden.watch(runtime.world_size)
+
+    def prepare(self, collective: StoreCollective, may_use_background: bool, has_random_state: bool) -> Save:
+        with progress.own.busy():
+            changes = self.structure.capture()
+            parts = {name: entry.split() for name, entry in self.entries.shared().items()}
+        differing = _find_differing(parts, collective)
+        with progress.own.busy():
+            taken = self._take(parts, differing, changes, has_random_state)
+            in_background = may_use_background and self._may_copy(taken)
+            if in_background:
+                taken = self._buffer.hold(taken)
+        return Save(
+            write=lambda draft: saving.write_share(taken, draft, collective.rank),
+            complete=lambda draft: saving.complete(taken, draft, collective.world_size),
+            in_background=in_background,
+        )
+
+    def observe(self) -> tracing.Observation:
+        state: dict[str, object] = {}
+        for name, entry in self.entries.shared().items():
+            state[name] = entry.comparable()
+        for name, own in self.entries.own.items():
+            if not isinstance(own.value, DataLoader):  # asking for its state can change it
+                state[name] = own.capture()
+        return tracing.Observation(state, self.epochs.current_epoch)
+
+    def _take(
+        self, parts: dict[str, Parts], differing: list[str], changes: object, has_random_state: bool
+    ) -> snapshot.Snapshot:
+        runtime = self._runtime
+        taken = snapshot.take(self.entries, parts, differing, runtime.rank, runtime.world_size)
+        extras = {**taken.extras, "structure": changes, "hidden": hidden.capture(self.entries)}
+        # The random state last, since asking a loader for its state can draw from it.
+        loop = {
+            "place": self.epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
+            "random": randomness.capture(runtime.devices) if has_random_state else None,
+            "saved_at": time.time(),
+        }
+        gpus = sum(device.type == "cuda" for device in self.devices)
+        return replace(taken, extras=extras, loop=serialise(loop), gpus_per_rank=gpus)
+
+    def _may_copy(self, taken: snapshot.Snapshot) -> bool:
+        if self._background is not None:
+            return self._background
+        # The node's other ranks are about to ask for as much, and the app should keep half of what is left.
+        lacking = self._buffer.bytes_lacking(taken)
+        return not lacking or 2 * lacking * self._runtime.local_world_size < memory.available_bytes()
+
+
+def _find_differing(parts: dict[str, Parts], collective: StoreCollective) -> list[str]:
+    if collective.world_size == 1:
+        return []
+    return collective.together(
+        "Comparing the ranks' state for a save",
+        each=lambda: {
+            name: replicas.fingerprint(each, collective.world_size) for name, each in parts.items()
+        },
+        then=replicas.differing,
+        answer=list[str],
+    )
