@@ -8,14 +8,16 @@ A model is known by its first trainable parameter, so the app may save it withou
 later.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -99,9 +101,14 @@ def _begin(model: DistributedDataParallel, warn: Callable[[str], None]) -> None:
             "With static_graph=True on more than 2 ranks, DDP sums in another order just after a resume, so "
             "the last bits of the weights will differ. Leave static_graph off if they must not."
         )
+    if _regroups(model) and _has_stateful_hook(model):
+        warn(
+            "With a communication hook that has state, on more than 2 ranks, DDP sums in another order just "
+            "after a resume, so the weights will differ. Pass find_unused_parameters=True if they must not."
+        )
     if saved is not None:
         _resume_buffer_syncs(model, saved)
-        if saved.order and _regroups(model):
+        if saved.order and _regroups(model) and not _has_stateful_hook(model):
             _replay(model, [parameters[number] for number in saved.order])
             watcher.order = dict.fromkeys(saved.order)
     if parameters:
@@ -130,6 +137,25 @@ def _regroups(model: DistributedDataParallel) -> bool:
     return model.process_group.size() > 2 and hasattr(model, "reducer") and not has_own_way
 
 
+def _has_stateful_hook(model: DistributedDataParallel) -> bool:
+    """Whether it has a hook, such as PowerSGD's, that would take a replay for a step."""
+    return any(not isinstance(state, ProcessGroup | None) for _, state in getattr(model, "_comm_hooks", ()))
+
+
+@contextlib.contextmanager
+def _without_hooks(parameter: Any) -> Iterator[None]:
+    """Keep the app's hooks from seeing a replay. One may step an optimizer."""
+    tables = [each for each in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if each]
+    kept = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, kept, strict=True):
+            table.update(hooks)
+
+
 def _replay(model: DistributedDataParallel, ordered: list[nn.Parameter]) -> None:
     # An app that has taken a step of its own before restoring has shown DDP the order already.
     if model._has_rebuilt_buckets or model.reducer._rebuild_buckets():
@@ -140,6 +166,7 @@ def _replay(model: DistributedDataParallel, ordered: list[nn.Parameter]) -> None
     model.reducer.prepare_for_backward([])
     for parameter in ordered:
         parameter.grad, zeros = None, torch.zeros_like(parameter)
-        parameter.backward(zeros.to_sparse(1) if id(parameter) in sparse else zeros)
+        with _without_hooks(parameter):
+            parameter.backward(zeros.to_sparse(1) if id(parameter) in sparse else zeros)
     for parameter, gradient in zip(ordered, pending, strict=True):
         parameter.grad = gradient

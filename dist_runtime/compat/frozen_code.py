@@ -56,6 +56,7 @@ def warn_of_edits(warn: Callable[[str], None]) -> None:
     watcher = _Watcher(frozen, warn)
     checks: dict[str, Callable[..., None]] = {
         "open": watcher.opens,
+        "os.rename": watcher.renames,
         "exec": watcher.imports,
         "subprocess.Popen": watcher.starts,
     }
@@ -82,9 +83,13 @@ class _Watcher:
         if isinstance(path, int) or not (name := os.fsdecode(path)).endswith(_CODE):
             return
         if flags & (os.O_WRONLY | os.O_RDWR):
-            self._frozen.written.add(os.path.realpath(name))
+            self._frozen.note_written(name)
         elif sys._getframe(2).f_globals.get("__name__") != "numba.core.caching":  # it only makes a key
             self._compare(name, "opened")
+
+    def renames(self, _source: object, target: Any, *_folders: int) -> None:
+        if (name := os.fsdecode(target)).endswith(_CODE):
+            self._frozen.note_written(name)
 
     def imports(self, code: Any) -> None:
         path = getattr(code, "co_filename", "")

@@ -22,15 +22,18 @@ def after_an_edit(project, body, edit=None, **options):
 def test_child_pythons_and_numba(project):
     project.write("helper.py", "def value(): return 1111")
     project.write("script.py", "import sys; print(1111 if sys.argv[1:] == ['-x'] else 0)")
+    project.write("generated.py", "print(0)")
     project.write("jitted.py", "import numba\n@numba.njit(cache=True)\ndef value(): return 1111")
     body = """
     import subprocess, joblib, helper, jitted
+    Path("generated.py").write_text("print(1000 + 111)")
     commands = [["-c", "import helper; print(helper.value())"], ["script.py", "-x"], ["-m", "script", "-x"]]
+    commands.append(["generated.py"])
     children = [int(subprocess.check_output([sys.executable, *words])) for words in commands]
     return [*children, *joblib.Parallel(2)([joblib.delayed(helper.value)()]), jitted.value()]
     """
     assert "warning" not in after_an_edit(project, body)
-    assert project.values() == [[1111] * 5]
+    assert project.values() == [[1111] * 6]
     assert project.python("-c", "import jitted; print(jitted.value())").succeeds() == "22222\n"
 
 

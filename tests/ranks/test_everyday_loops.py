@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import pickle
 import random
 
@@ -339,3 +340,54 @@ def test_save_after_should_stop(tmp_path, calls_step):
 def test_a_module_inside_a_dict_is_refused(tmp_path):
     (ending,) = run_ranks(1, tmp_path, lambda: Checkpointer({"nets": {"all": [counter()]}}))
     assert "'nets', a dict, holds a Linear. Give that a name of its own" in str(ending.error)
+
+
+def test_a_finished_epoch_loop_goes_on_with_more_epochs_and_into_the_next_loop(tmp_path):
+    def loop(at, counts):
+        seed(0)
+        checkpoints = Checkpointer({"model": (model := counter())})
+        for number, count in enumerate(counts):
+            for epoch, batches in checkpoints.epochs(DataLoader(range(4), shuffle=True), count):
+                for batch in batches:
+                    model.bias.data += batch * torch.rand(1)
+                    at((number, epoch))
+                    checkpoints.step()
+            torch.rand(1)
+        return model.bias.item()
+
+    attempt(1, tmp_path / "broken", lambda at: loop(at, [1]))
+    assert_exact(1, tmp_path, lambda at: loop(at, [3, 2]), [crash_at((1, 0))])
+
+
+def test_tensors_inside_plain_state(tmp_path):
+    def loop(at):
+        model, total, weight = counter(), torch.zeros(()), torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        stats = {"totals": [total], "weight": weight, "best": model.state_dict(), "losses": 0.0}
+        for step in Checkpointer({"model": model.state_dict(), "stats": stats, "sgd": optimizer}).steps(6):
+            model.bias.data += 1
+            total += 1
+            (loss := stats["weight"].square().sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            stats["losses"] += loss
+            if step == 1:
+                stats["best"] = copy.deepcopy(model.state_dict())
+            at(step)
+        return [each.item() for each in (model.bias, total, stats["best"]["bias"], weight, stats["losses"])]
+
+    assert assert_exact(1, tmp_path, loop, [0, 3])[0][:3] == [6, 6, 2]
+
+
+def test_the_apps_gradient_hooks_do_not_see_ddp_being_resumed(tmp_path):
+    def loop(at):
+        init()
+        model, calls = DistributedDataParallel(net := counter()), []
+        net.bias.register_hook(lambda _: calls.append("before"))
+        net.bias.register_post_accumulate_grad_hook(lambda _: calls.append("after"))
+        for step in Checkpointer({"model": model, "calls": calls}).steps(4):
+            model(torch.ones(1)).backward()
+            at(step)
+        return calls
+
+    assert assert_exact(3, tmp_path, loop, [1])[0] == ["before", "after"] * 4

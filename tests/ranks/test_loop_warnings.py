@@ -110,11 +110,16 @@ def test_two_steps_in_a_turn_of_steps(tmp_path):
     assert "more than once" in warnings_of(1, tmp_path, loop)
 
 
-def test_a_static_graph_on_3_ranks(tmp_path):
+@pytest.mark.parametrize("words", ["Leave static_graph off", "a communication hook that has state"])
+def test_a_ddp_on_3_ranks_whose_order_cannot_be_replayed(tmp_path, words):
     def loop(_at):
         init()
-        model = DistributedDataParallel(counter(), static_graph=True)
+        model = DistributedDataParallel(counter(), static_graph="static" in words)
+        if "hook" in words:
+            from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+            model.register_comm_hook(powerSGD_hook.PowerSGDState(None), powerSGD_hook.powerSGD_hook)
         for _ in Checkpointer({"model": model}).steps(1):
             model(torch.ones(1)).backward()
 
-    assert "Leave static_graph off" in warnings_of(3, tmp_path, loop)
+    assert words in warnings_of(3, tmp_path, loop)

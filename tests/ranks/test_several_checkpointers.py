@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from dist_runtime import Checkpointer, init
 from dist_runtime.rank.checkpoint import trainings
@@ -31,7 +32,7 @@ def test_those_that_take_turns_come_back_from_one_moment(tmp_path, folders, orde
                 savers[key].step()
         return [model.bias.item() for model in models.values()]
 
-    stops = [(2, 0), (7, 1), crash_at((13, 1))]
+    stops = [(0, 0), (7, 1), crash_at((13, 1))]
     assert assert_exact(2, tmp_path, loop, stops) == [[20, 20 * order.count("C")]] * 2
 
 
@@ -42,7 +43,7 @@ def test_a_stop_saves_one_that_never_steps_but_not_the_best_model(tmp_path):
         best.restore()
         latest, extra = Checkpointer({"model": model}), Checkpointer({"average": average})
         extra.restore()
-        for step in latest.steps(10):
+        for step in latest.steps(30):
             model.bias.data += 1
             average.bias.data += model.bias
             if step == 2:
@@ -52,7 +53,31 @@ def test_a_stop_saves_one_that_never_steps_but_not_the_best_model(tmp_path):
         best.restore()
         return final, model.bias.item()
 
-    assert assert_exact(2, tmp_path, loop, [6]) == [(55, 3)] * 2
+    assert assert_exact(2, tmp_path, loop, [6]) == [(465, 3)] * 2
+
+
+@pytest.mark.parametrize("kept", ["the model without its wrapper", "a copy"])
+def test_the_best_model_is_saved_in_the_middle_of_a_step_and_stays(tmp_path, kept):
+    def loop(at):
+        init()
+        model = DistributedDataParallel(net := counter())
+        optimizer = torch.optim.SGD(net.parameters(), lr=1)
+        chosen = counter() if kept == "a copy" else net
+        best = Checkpointer({"model": chosen}, directory="best", keep=1)
+        best.restore()
+        for step in Checkpointer({"model": model, "optimizer": optimizer}, every_steps=2).steps(12):
+            model(torch.zeros(1)).backward()
+            chosen.bias.data.copy_(net.bias)
+            if step == 2:
+                best.save()  # with a gradient pending
+            optimizer.step()
+            optimizer.zero_grad()
+            at(step)
+        final = net.bias.item()
+        best.restore()
+        return final, chosen.bias.item()
+
+    assert assert_exact(1, tmp_path, loop, [crash_at(3), crash_at(8)]) == [(-12, -2)]
 
 
 def test_phases_count_on_and_keep_their_random_numbers(tmp_path):
@@ -88,7 +113,7 @@ def test_a_phase_that_a_later_attempt_skips_still_counts_and_keeps_its_checkpoin
     )
 
 
-def test_a_second_one_still_reads_a_part_of_the_first_ones_and_is_warned(tmp_path):
+def test_a_second_one_still_reads_a_part_of_the_first_ones(tmp_path):
     def loop(_at):
         model, again = counter(), counter()
         for _ in Checkpointer({"model": model, "stats": {}}).steps(3):
@@ -96,8 +121,7 @@ def test_a_second_one_still_reads_a_part_of_the_first_ones_and_is_warned(tmp_pat
         return Checkpointer({"model": again}).restore(), again.bias.item(), trainings.current().total
 
     (ending,) = attempt(1, tmp_path, loop)
-    assert ending.value == (3, 3, 3)
-    assert "A second Checkpointer of this run restores from" in ending.log[-1]
+    assert (ending.value, ending.log) == ((3, 3, 3), [])
 
 
 def test_folds_are_warned_before_anything_is_saved(tmp_path):

@@ -14,7 +14,7 @@ import json
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib import machinery
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from types import CodeType
@@ -38,15 +38,25 @@ _listdir, _scandir, _stat = os.listdir, os.scandir, os.stat
 class Frozen:
     """Maps the app's folders and files to their frozen copies."""
 
-    def __init__(self, copy: str, roots: list[str]) -> None:
+    def __init__(self, copy: str, roots: list[str], rewritten: Sequence[str] = ()) -> None:
         self.copy, self.roots = copy, roots
+        self._rewritten = list(rewritten)  # by the run, though they have a frozen copy
         self.written: set[str] = set()  # by this process, so no edit of the user's
         self._folder = functools.lru_cache(4096)(self._find_folder)
 
     def folder(self, path: str) -> str | None:
         return self._folder(os.path.abspath(path))
 
+    def note_written(self, path: str) -> None:
+        """Have this process and its later children read a file that the run writes as it is."""
+        if self.file(path):
+            self._rewritten.append(os.path.realpath(path))
+            os.environ[VARIABLE] = json.dumps([self.copy, self.roots, self._rewritten])
+        self.written.add(os.path.realpath(path))
+
     def file(self, path: str) -> str | None:
+        if self._rewritten and os.path.realpath(path) in self._rewritten:
+            return None
         for folder, name in map(
             os.path.split, [path, *([os.path.realpath(path)] if os.path.islink(path) else [])]
         ):
@@ -96,14 +106,14 @@ def modules_in(folder: str) -> set[str]:
     return {*packages, *(name for name in names if name.endswith(".py"))}
 
 
-def freeze(copy: str, roots: list[str]) -> Frozen:
+def freeze(copy: str, roots: list[str], rewritten: Sequence[str] = ()) -> Frozen:
     """Have this process, and each Python that it starts, read these folders' modules from the copy."""
     global _frozen
-    _frozen = Frozen(copy, roots)
+    _frozen = Frozen(copy, roots, rewritten)
     _patch_imports()
     _replace_in_os(_listdir, _list_as_submitted)
     _replace_in_os(_scandir, _scan_as_submitted)
-    os.environ[VARIABLE] = json.dumps([copy, roots])
+    os.environ[VARIABLE] = json.dumps([copy, roots, rewritten])
     if not reaches_children(os.environ):
         os.environ["PYTHONPATH"] = ":".join(
             filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")])

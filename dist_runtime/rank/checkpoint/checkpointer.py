@@ -69,6 +69,7 @@ class Checkpointer:
             may_be_foreign=not self._is_own_folder,
         )
         self._training = self._manager.training
+        self._training.objects = entries.identities()
         self._steps = 0
         self._last_step: int | None = None  # known inside steps()
         self._has_begun = False
@@ -86,6 +87,7 @@ class Checkpointer:
             self._steps = restored.step
             self._epochs.apply(restored.place, restored.random_state)
             self._apply_random_state(restored)
+            self._training.is_saved_by_hand = restored.is_saved_by_hand
             manager.keeps_older = restored.left_weights_behind
         manager.begin(self._steps, check=lambda _: None)
         self._has_begun = True
@@ -139,6 +141,7 @@ class Checkpointer:
             self._begin_afresh()
         if not self._training.has_stepped:  # a loop that tells its steps to should_stop() alone
             self._steps = max(self._steps, stopping.answered_at() or 0)
+        self._training.is_saved_by_hand = self._state.is_saved_by_hand = not self._steps
         self._manager.save(self._steps)
 
     def _run_steps(self, n: int) -> Iterator[int]:
@@ -164,9 +167,12 @@ class Checkpointer:
 
     def _run_epochs(self, loader: Iterable[T], n: int) -> Iterator[tuple[int, Batches[T]]]:
         first = self._steps
-        yield from self._epochs.run(loader, n)
-        if self._steps > first:
-            self.save()
+
+        def save_new_steps() -> None:
+            if self._steps > first:
+                self.save()
+
+        yield from self._epochs.run(loader, n, at_end=save_new_steps)
         self._manager.finish(self._steps)
 
     def _load(self) -> Restored | None:
@@ -180,8 +186,10 @@ class Checkpointer:
                 restored := restorer.restore(other, if_it_fits=True)
             ):
                 source = other
-        is_second = manager.run.predecessor(self._training, source.path) is not None
-        if is_second:
+        first = manager.run.predecessor(self._training, source.path)
+        is_second = first is not None
+        # With other entries, it reads a part of the first one's, as for an evaluation, and saves elsewhere.
+        if first is not None and first.folder == self._training.folder:
             warnings.warn(
                 f"A second Checkpointer of this run restores from {source.path}, so it goes on from what the "
                 "first has saved there. If it is for a new training, such as another fold, give it a folder "

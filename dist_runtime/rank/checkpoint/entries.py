@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Own:
 
     value: Any
     may_follow: bool  # to another number of ranks, if it was the same on all
+    originals: plain.Originals = field(default_factory=dict)
 
     @property
     def has_weights(self) -> bool:
@@ -38,7 +39,7 @@ class Own:
     def capture(self) -> Any:
         value = self.value
         if plain.is_plain(value):
-            return plain.capture(value)
+            return plain.capture_entry(value, self.originals)
         if _is_zero(value):  # its own state_dict() needs all shards gathered on one rank
             settings = [{**group, "params": None} for group in value.param_groups]
             return {"shard": value.optim.state_dict(), "groups": settings}
@@ -47,7 +48,7 @@ class Own:
     def apply(self, saved: Any) -> None:
         value = self.value
         if plain.is_plain(value):
-            plain.apply(value, saved)
+            plain.apply_entry(value, saved)
         elif _is_zero(value):
             value.optim.load_state_dict(saved["shard"])
             for group, settings in zip(value.param_groups, saved["groups"], strict=True):
@@ -81,7 +82,9 @@ class Entries:
                 self._shared[name] = SharedOptimizer(optimizer)
         self.own = {
             name: Own(
-                value, may_follow=name not in per_rank and not isinstance(value, DataLoader | Optimizer)
+                value,
+                may_follow=name not in per_rank and not isinstance(value, DataLoader | Optimizer),
+                originals=plain.originals_in(value),
             )
             for name, value in state.items()
             if name not in self._shared
@@ -104,6 +107,12 @@ class Entries:
         loose = {f"{name}.{key}": each for name, of in self._loose().items() for key, each in of.items()}
         named = self.held_parameters() | loose
         return {name: named[name] for name in {id(each): name for name, each in named.items()}.values()}
+
+    def identities(self) -> frozenset[int]:
+        """The ids by which two Checkpointers are seen to save the same things, through any wrapper."""
+        others = (own.value for name, own in self.own.items() if name not in self.modules)
+        modules = (each for module in self.modules.values() for each in module.submodules().values())
+        return frozenset(map(id, [*others, *self.optimizers.values(), *modules]))
 
     def keep_plain_state(self) -> Callable[[], None]:
         """Copy the dicts, tensors and other plain entries. Returns a function that puts the copies back."""

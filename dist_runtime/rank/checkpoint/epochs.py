@@ -72,8 +72,13 @@ class Epochs:
         is_underway = saved["loop"] or saved["epoch"] or saved["batches"]
         self._saved, self._first_place = kept if is_underway else None, kept
 
-    def run(self, loader: Iterable[T], count: int) -> Iterator[tuple[int, "Batches[T]"]]:
-        """Yield each epoch that is left of a loop, with its batches."""
+    def run(
+        self, loader: Iterable[T], count: int, at_end: Callable[[], None]
+    ) -> Iterator[tuple[int, "Batches[T]"]]:
+        """Yield each epoch that is left of a loop, with its batches.
+
+        `at_end` is called while the place is still in this loop, so that a longer one goes on from there.
+        """
         saved, first = self._saved, 0
         if saved is not None and saved["loop"] > self._loops_done:
             first = count
@@ -91,6 +96,8 @@ class Epochs:
                 if is_resumed:
                     self._current.before_first_batch = self._keep_state()
                 yield epoch, self._current
+                self._current.leave()
+            at_end()
         finally:
             self._current = None
             self._loops_done += 1
@@ -134,6 +141,10 @@ class Batches(Generic[T]):
     @property
     def is_at_end(self) -> bool:
         return self.is_left or self.taken == loaders.length(self._loader)
+
+    def leave(self) -> None:
+        """Note that the app has gone on to what follows this epoch."""
+        self._saved, self.is_left = None, True
 
     def watch_for_look_ahead(self) -> None:
         """At an epoch's first steps, warn if the app has taken batches that it has not trained on yet.

@@ -15,6 +15,7 @@ from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.rank.checkpoint.shared import Tensors
 
 _USED = "_dist_runtime_used"  # on a gradient: its version at the last step, and whether it served one before
+_RESTORED = "_dist_runtime_restored"
 
 
 @functools.cache
@@ -43,14 +44,19 @@ def capture(parameters: Tensors) -> dict[str, torch.Tensor | None]:
 @torch.no_grad()
 def apply(parameters: Tensors, saved: dict[str, torch.Tensor | None]) -> None:
     """Put back what `capture` returned."""
-    for name in saved.keys() & parameters.keys():
-        parameter, gradient = parameters[name], saved[name]
+    for name, parameter in parameters.items():
+        if name not in saved:
+            if parameter.is_leaf and hasattr(parameter.grad, _RESTORED):  # by an earlier restore
+                parameter.grad = None
+            continue
+        gradient = saved[name]
         if gradient is None:
             gradient = torch.zeros_like(parameter)
         if parameter.grad is not None and parameter.grad.layout == gradient.layout:
             parameter.grad.copy_(gradient)  # it may be a view of DDP's bucket, or part of a CUDA graph
         else:
             parameter.grad = gradient.to(parameter.device)
+        setattr(parameter.grad, _RESTORED, True)
 
 
 def _pending(gradient: torch.Tensor) -> torch.Tensor | None:

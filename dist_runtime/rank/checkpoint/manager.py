@@ -136,7 +136,7 @@ class CheckpointManager:
             self._trace(self._tracer)
         if due := self._trigger.boundary(step):
             training.is_due, run.is_due, run.must_stop = True, True, due == "stop"
-        if not (run.is_due and run.turns.may_save()):
+        if not (run.is_due and run.turns.may_save(run.must_stop)):
             return False
         self._save_what_is_due()
         return run.must_stop
@@ -161,7 +161,10 @@ class CheckpointManager:
         self.training.step = step
         if not self.training.is_read_only:
             self.run.count(self.training)
-        self._save([self.training, *self.run.companions(self.training)], may_use_background=False)
+        # One that never steps may be saved in the middle of the others' steps.
+        self._await_companions()
+        companions = self.run.companions(self.training) if self.training.has_stepped else []
+        self._save([self.training, *companions], may_use_background=False)
 
     def await_writes(self) -> None:
         """Wait for the saves in the background. Raises CheckpointError if ours has failed."""
@@ -201,8 +204,14 @@ class CheckpointManager:
                 files.write(path, self.run.total)
         return max(0, noted - self.run.total)
 
+    def _await_companions(self) -> None:
+        """Who saves with us depends on whether their last save has worked, which every rank must know."""
+        if len(self.run.members) > 1:
+            writers.wait_for_all()
+
     def _save_what_is_due(self) -> None:
         run = self.run
+        self._await_companions()
         chosen = run.take_due(self.training)
         if run.must_stop:
             try:

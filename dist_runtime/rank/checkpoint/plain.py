@@ -1,7 +1,11 @@
 """State that has no `state_dict()`: containers, tensors, arrays and random generators, restored in place."""
 
+import functools
+import operator
 import random
+import weakref
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +16,9 @@ from dist_runtime.rank.checkpoint import loaders
 
 _CONTAINERS = (dict, list, set, deque)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+Keys = tuple[Any, ...]  # lead to an item in nested containers
+Originals = dict[Keys, "weakref.ref[Any]"]
 
 
 def is_plain(value: object) -> bool:
@@ -27,6 +34,39 @@ def find_live_object(value: object) -> object:
         return value
     inside = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return next((found for each in inside if (found := find_live_object(each)) is not None), None)
+
+
+def originals_in(value: object) -> Originals:
+    """The tensors and arrays that a container holds now, and that the app may also hold elsewhere."""
+    return {keys: weakref.ref(each) for keys, each in _arrays_in(value)}
+
+
+def capture_entry(value: Any, originals: Originals) -> dict[str, Any]:
+    """`capture`, and how to restore the tensors and arrays inside.
+
+    One that the app has only changed in place is restored in place. One that it has replaced is replaced, as
+    the first may be part of something else, like `best = model.state_dict()`.
+    """
+    inside = dict(_arrays_in(value))
+    return {
+        "state": capture(value),
+        "in_place": [
+            keys for keys, each in inside.items() if keys in originals and originals[keys]() is each
+        ],
+        "from_a_graph": [keys for keys, each in inside.items() if getattr(each, "grad_fn", None) is not None],
+    }
+
+
+def apply_entry(value: Any, saved: dict[str, Any]) -> None:
+    """Put back what `capture_entry` returned."""
+    state, present = saved["state"], dict(_arrays_in(value))
+    loaded = dict(_arrays_in(state))
+    for keys in saved["from_a_graph"]:
+        loaded[keys].requires_grad_(False)  # it has come back as a leaf, which `+=` refuses
+    for keys in present.keys() & saved["in_place"]:
+        apply(present[keys], loaded[keys])
+        functools.reduce(operator.getitem, keys[:-1], state)[keys[-1]] = present[keys]
+    apply(value, state)
 
 
 def capture(value: Any) -> Any:
@@ -61,7 +101,7 @@ def apply(value: Any, saved: Any) -> None:
             saved.dtype,
             torch.strided,
         ):
-            value.detach().copy_(saved)
+            value.detach().copy_(saved.detach())
         case torch.Tensor():
             value.data = saved.to(value.device)
         case np.ndarray():
@@ -76,6 +116,15 @@ def apply(value: Any, saved: Any) -> None:
         case set() | deque():
             value.clear()
             (value.update if isinstance(value, set) else value.extend)(saved)
+
+
+def _arrays_in(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, each in items:
+        if isinstance(each, torch.Tensor | np.ndarray):
+            yield (*keys, key), each
+        elif isinstance(each, dict | list):
+            yield from _arrays_in(each, (*keys, key))
 
 
 def _renewed(old: object, saved: object) -> object:

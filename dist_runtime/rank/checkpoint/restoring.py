@@ -36,6 +36,7 @@ class Restored:
     place: dict[str, Any]  # in the epoch loop
     random_state: dict[str, Any] | None  # None if the number of ranks has changed
     saved_at: float
+    is_saved_by_hand: bool  # by a Checkpointer that has never stepped
     is_of_this_run: bool
     left_weights_behind: bool  # of ranks that are no longer there
 
@@ -139,6 +140,7 @@ class _Reader:
             place=loop["place"],
             random_state=loop["random"] if self._is_same_world else None,
             saved_at=loop.get("saved_at", 0),
+            is_saved_by_hand=loop.get("by_hand", self._manifest.step == 0),
             is_of_this_run=self._manifest.run == str(run) or self._path.is_relative_to(run),
             left_weights_behind=not self._is_same_world
             and (bool(self._differing) or any(own[name].has_weights for name in left)),

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.devices import usable_devices
-from dist_runtime.rank.checkpoint import hidden, randomness, replicas, saving, snapshot, tracing
+from dist_runtime.rank.checkpoint import hidden, plain, randomness, replicas, saving, snapshot, tracing
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.drafts import Save
 from dist_runtime.rank.checkpoint.entries import Entries
@@ -33,6 +33,7 @@ class LoopState:
         self.devices = usable_devices(runtime.devices, runtime.local_world_size)
         self.epochs = Epochs(runtime.devices, entries.keep_plain_state)
         self.structure: Structure
+        self.is_saved_by_hand = False
         self._buffer = HostBuffer()
         hidden.watch(runtime.world_size)
 
@@ -57,7 +58,9 @@ class LoopState:
         for name, entry in self.entries.shared().items():
             state[name] = entry.comparable()
         for name, own in self.entries.own.items():
-            if not isinstance(own.value, DataLoader):  # asking for its state can change it
+            if plain.is_plain(own.value):
+                state[name] = own.value
+            elif not isinstance(own.value, DataLoader):  # asking for its state can change it
                 state[name] = own.capture()
         return tracing.Observation(state, self.epochs.current_epoch)
 
@@ -72,6 +75,7 @@ class LoopState:
             "place": self.epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
             "random": randomness.capture(runtime.devices) if has_random_state else None,
             "saved_at": time.time(),
+            "by_hand": self.is_saved_by_hand,
         }
         gpus = sum(device.type == "cuda" for device in self.devices)
         return replace(taken, extras=extras, loop=serialise(loop), gpus_per_rank=gpus)

@@ -27,18 +27,16 @@ class Training:
     manager: "weakref.ref[CheckpointManager]"
     folder: Path
     entries: dict[str, int] | None  # the id of each; None for a framework, which saves by itself
+    objects: frozenset[int] = frozenset()  # the ids of what it saves
     step: int = 0
     saved_step: int = 0
     counted: int = 0  # of its steps, in the run's total
     began_at: int = _NEVER
     stepped_at: int = _NEVER
     is_read_only: bool = False  # so far it has only restored what another training saved
+    is_saved_by_hand: bool = False  # it has had save() and no step(), as one for the best model so far
     is_due: bool = False
     is_finished: bool = False
-
-    @property
-    def objects(self) -> set[int]:
-        return set((self.entries or {}).values())
 
     @property
     def has_begun(self) -> bool:
@@ -93,8 +91,13 @@ class Trainings:
         training.began_at, training.is_finished = self.turns.calls, False
         if not training.is_read_only:
             self.count(training)
-        side_by_side = (each for each in self.members if each.began_at == training.began_at)
-        self.turns.expect(sum(not (each.is_finished or each.is_read_only) for each in side_by_side))
+        callers = [
+            each
+            for each in self.members
+            if each.began_at == training.began_at
+            and not (each.is_finished or each.is_read_only or each.is_saved_by_hand)
+        ]
+        self.turns.expect(sum(not any(each.objects < other.objects for other in callers) for each in callers))
 
     def count(self, training: Training) -> None:
         """Bring the run's total up to date with this training's step."""
@@ -137,8 +140,8 @@ def _accompanies(other: Training, caller: Training, is_stopping: bool) -> bool:
     if not other.has_begun or other.is_finished or other.is_read_only:
         return False
     if not other.has_stepped:
-        # One that shares the model is saved by hand, such as for the best so far, and must keep that.
-        return other.step == 0 and other.objects.isdisjoint(caller.objects)
+        # One that shares the model is yet to be saved by hand.
+        return other.step == 0 and not other.is_saved_by_hand and other.objects.isdisjoint(caller.objects)
     # One whose loop ended before this one began would get state from after its step. It does those again.
     is_concurrent = other.stepped_at > caller.began_at and other.step > other.saved_step
     return is_concurrent and (is_stopping or not other.objects <= caller.objects)
