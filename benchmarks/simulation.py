@@ -47,6 +47,9 @@ class _Job:
         self._count()
         return JobView("running")
 
+    def keep_others_off(self, nodes: list[str], batches: object) -> None:
+        """Do nothing: the simulated sweep has one job."""
+
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         self._count()
         return nodes

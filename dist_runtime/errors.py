@@ -28,6 +28,8 @@ class Interrupted(SystemExit):
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved or restored. Those that were committed before are untouched."""
 
+    may_pass = False  # the disk refuses to write, and has not done so for long
+
 
 class PeerCheckpointError(CheckpointError):
     """Another rank could not save or restore, and has the cause."""

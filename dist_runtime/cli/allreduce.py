@@ -1,6 +1,9 @@
-"""The app that `dist-sweep doctor` submits."""
+"""The app that `dist-sweep doctor` submits: an all-reduce, and then steps until a warning has it requeued."""
 
+import itertools
+import os
 import socket
+import time
 
 import hydra
 import torch
@@ -17,9 +20,18 @@ def main(_config: DictConfig) -> str:
     dist.all_reduce(total)
     if total.item() != rt.world_size * (rt.world_size + 1) / 2:
         raise ArithmeticError(f"{rt.world_size} ranks summed their numbers to {total.item()}")
+    checkpoints = dist_runtime.Checkpointer({"total": total})
+    saved_step = checkpoints.restore()
+    if rt.attempt == 0:
+        for _ in itertools.count():
+            time.sleep(0.2)
+            checkpoints.step()
+    if not saved_step:
+        raise RuntimeError("the job has started again, but the first attempt has saved nothing")
     hosts = [""] * rt.world_size
     dist.all_gather_object(hosts, socket.gethostname())
-    return f"{rt.world_size} ranks on {', '.join(dict.fromkeys(hosts))} with {dist.get_backend()}"
+    billed = f", billed to {account}" if (account := os.environ.get("SLURM_JOB_ACCOUNT")) else ""
+    return f"{rt.world_size} ranks on {', '.join(dict.fromkeys(hosts))} with {dist.get_backend()}{billed}"
 
 
 if __name__ == "__main__":

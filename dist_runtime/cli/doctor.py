@@ -14,7 +14,7 @@ from dist_runtime.compat import internals
 from dist_runtime.errors import UsageError
 from dist_runtime.scheduler import site
 from dist_runtime.scheduler.commands import SlurmError
-from dist_runtime.scheduler.slurm import require_slurm
+from dist_runtime.scheduler.slurm import require_slurm, send_warning
 from dist_runtime.sweep.cancel import cancel_runs
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.state import RunState, SweepState
@@ -28,6 +28,9 @@ _ADVICE = {
     "never arrived|cannot be reached|did not answer|[Gg]loo": (
         "The nodes do not reach each other. Try network_interface=NAME, and ask about firewalls."
     ),
+    "time limit|saved nothing": (
+        "The warning did not lead to a save. Look in the job's logs for what stands between srun and Python."
+    ),
     "NCCL|nccl": "Run it again with NCCL_DEBUG=INFO, and try NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1.",
 }
 
@@ -36,9 +39,11 @@ def describe_site() -> Iterator[tuple[str, str]]:
     """Yield a topic and a finding for each of the site's settings that matters to a run."""
     require_slurm()
     try:
-        return findings(site.read_config(), site.read_partitions())
+        yield from findings(site.read_config(), site.read_partitions())
     except SlurmError as error:
         raise UsageError(f"SLURM does not answer ({error}). Try again later, or on a login node.") from None
+    if accounts := site.accounts():
+        yield "Accounts", f"{', '.join(accounts)}; by default {site.default_account() or 'none'}"
 
 
 def describe_packages() -> Iterator[tuple[str, str]]:
@@ -84,8 +89,12 @@ def findings(config: Mapping[str, str], partitions: list[dict[str, str]]) -> Ite
     )
 
 
-def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
-    """Submit a small job with these launcher keys. Returns whether it worked, and what to tell the user."""
+def rehearse(keys: Sequence[str], preset: Path | None, patience_s: float) -> tuple[bool, str]:
+    """Submit a small job with these launcher keys, and warn it as its time limit would.
+
+    Returns whether it saved, was requeued and completed, and what to tell the user.
+    """
+    launcher = _choice_of(preset)
     try:
         folder = Path(tempfile.mkdtemp(prefix="dist-doctor-", dir=Path.cwd()))
     except OSError as error:
@@ -95,9 +104,14 @@ def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
     given = [
         key if "hydra.launcher." in key else re.sub(r"^\+*", r"\g<0>hydra.launcher.", key) for key in keys
     ]
-    fixed = ["hydra/launcher=dist_slurm", f"hydra.sweep.dir={folder.name}", "hydra.launcher.wait=false"]
+    fixed = [
+        f"hydra.sweep.dir={folder.name}",
+        "hydra.launcher.wait=false",
+        "hydra.launcher.max_num_timeout=1",
+    ]
     defaults = [f"hydra.launcher.{key}" for key in (*_DEFAULT_KEYS, "snapshot=false")]
     command = [sys.executable, "-m", "dist_runtime.cli.allreduce", "-m", *defaults, *given, *fixed]
+    command += launcher
     submitted = subprocess.run(command, capture_output=True, text=True)
     if submitted.returncode != 0:
         shutil.rmtree(folder)
@@ -119,12 +133,23 @@ def try_all_reduce(keys: Sequence[str], patience_s: float) -> tuple[bool, str]:
     return False, f"{account}\n{advice}Its files are in {folder}"
 
 
+def _choice_of(preset: Path | None) -> list[str]:
+    if preset is None:
+        return ["hydra/launcher=dist_slurm"]
+    if preset.absolute().parent.parts[-2:] != ("hydra", "launcher"):
+        raise UsageError(f"{preset} is no preset. Give a file such as conf/hydra/launcher/my_site.yaml.")
+    return [f"hydra/launcher={preset.stem}", f"--config-dir={preset.absolute().parents[2]}"]
+
+
 def _await(sweep_state: SweepState, patience_s: float) -> RunState:
-    deadline = time.monotonic() + patience_s
+    deadline, is_warned = time.monotonic() + patience_s, False
     try:
         while (
             view := sweep_state.look(asking=sweep_state.scheduler.is_due())[0]
         ).is_live and time.monotonic() < deadline:
+            if not is_warned and view.last and view.last.steps and view.job_id:
+                uses_srun = sweep_state.group_of(view).keys.get("use_srun", True)
+                is_warned = send_warning(view.job_id, to_batch_script=not uses_srun)
             sweep_state.scheduler.pause()
     finally:
         cancel_runs(sweep_state, [0])

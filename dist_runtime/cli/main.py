@@ -62,7 +62,7 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
     click.echo(display.printable(str(opened.sweep_state.record.sweep_dir)))
     console = Console(width=None if sys.stdout.isatty() else 1000)
     console.print(display.table(views, len(views) if shows_all else _MOST_ROWS))
-    for warning in display.warnings(views):
+    for warning in (*display.warnings(views), *display.remarks(views)):
         click.echo(display.printable(warning))
     for problem in (*opened.problems, *(view.reason for view in views if view.is_damaged)):
         click.echo(display.printable(problem), err=True)
@@ -154,18 +154,25 @@ def report(folder: str | None, output: Path | None) -> None:
 @click.option(
     "--timeout", type=click.FloatRange(min=1), default=600, help="Seconds to wait for the job (600)."
 )
-def doctor(keys: tuple[str, ...], timeout: float) -> None:
-    """Say what this site does, check the installed packages, and run an all-reduce on two nodes.
+@click.option(
+    "--preset",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Your launcher preset, such as conf/hydra/launcher/my_site.yaml.",
+)
+def doctor(keys: tuple[str, ...], timeout: float, preset: Path | None) -> None:
+    """Say what this site does, check the packages, and rehearse a job: an all-reduce, a save and a requeue.
 
     KEY=VALUE sets a launcher key for that job, such as partition=gpu gpus_per_node=1.
     """
-    from dist_runtime.cli.doctor import describe_packages, describe_site, try_all_reduce
+    from dist_runtime.cli.doctor import describe_packages, describe_site, rehearse
 
     for topic, finding in itertools.chain(describe_site(), describe_packages()):
         click.echo(f"{topic:<18} {finding}")
     click.echo(f"{'All-reduce':<18} ", nl=False)
-    works, account = try_all_reduce(keys, timeout)
+    works, account = rehearse(keys, preset, timeout)
     click.echo(display.printable(f"works: {account}" if works else f"failed\n{account}"))
+    if works:
+        click.echo(f"{'Time limit':<18} works: the job was warned, saved, was requeued and went on")
     sys.exit(0 if works else 1)
 
 

@@ -49,6 +49,13 @@ CONFIG_SOURCES = Internal("hydra._internal.sources_registry", "SourcesRegistry.r
 BASIC_SWEEPER = Internal(
     "hydra._internal.core_plugins.basic_sweeper", "BasicSweeper", "telling whether a sweeper needs results"
 )
+INSTANTIATE_LAUNCHER = Internal(
+    "hydra.core.plugins",
+    "Plugins.instantiate_launcher",
+    "presets that still have the stock launcher's _target_",
+    ("config",),
+    is_optional=True,
+)
 RESOLVERS = Internal(
     "omegaconf.basecontainer", "BaseContainer._resolvers", "the resolvers of Hydra's callbacks"
 )

@@ -17,7 +17,7 @@ from dist_runtime.protocol import endpoint
 from dist_runtime.protocol.channel import MAX_LINE, Channel
 from dist_runtime.protocol.node_messages import VERSION, Alive, FromLeader, Heartbeat, Hello, ToLeader
 from dist_runtime.record.status import Failure
-from dist_runtime.system import backoff, network
+from dist_runtime.system import backoff, disk, network
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class ControlServer:
         )
         path = self._context.record.meeting_file(self._context.job.task.life)
         try:
-            await asyncio.to_thread(own.publish, path)
+            await asyncio.to_thread(disk.insist, lambda: own.publish(path))
             if not await self._fills_within(min(_COMPLAIN_AFTER_S, policy.rendezvous_timeout_s)):
                 # srun may end the job before the timeout does, and the record should name the node even then.
                 log.warning("Still waiting for %s", ", ".join(self._missing()))
@@ -117,7 +117,8 @@ class ControlServer:
                 await asyncio.to_thread(note_absent, self._missing())
         finally:
             server.close()
-            await asyncio.to_thread(path.unlink, missing_ok=True)
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(path.unlink)
 
     async def _fills_within(self, seconds: float) -> bool:
         with contextlib.suppress(asyncio.TimeoutError):

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dist_runtime.errors import StartupError
-from dist_runtime.node import rendezvous, tasks
+from dist_runtime.node import aftermath, rendezvous, tasks
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.controller import JobController, lead
@@ -38,7 +38,8 @@ from dist_runtime.protocol.node_messages import (
 )
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.scheduler import backends
-from dist_runtime.scheduler.script import AFTERMATH
+from dist_runtime.scheduler.script import AFTERMATH, AFTERMATH_OFFSET
+from dist_runtime.scheduler.shell import ENV_MARK
 from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
@@ -47,14 +48,17 @@ _TURN_S = 2
 
 
 def main() -> None:
-    """Run one task of a job. The arguments are the sweep's folder and the batch's number."""
+    """Run one task of a job. The first arguments are the sweep's folder and the batch's number."""
     _log_from_a_thread()
-    record = SweepRecord(Path(sys.argv[1]))
-    sweep, batch = record.read_sweep(), record.read_batch(int(sys.argv[2]))
+    folder, number, *more = sys.argv[1:]
+    if ENV_MARK in more:
+        more, variables = more[: more.index(ENV_MARK)], more[more.index(ENV_MARK) + 1 :]
+        os.environ.update({**dict(each.split("=", 1) for each in variables), **os.environ})
+    record = SweepRecord(Path(folder))
+    sweep, batch = record.read_sweep(), record.read_batch(int(number))
     context = JobContext(record, sweep, batch, backends.current_job(record, batch, is_local=sweep.is_local))
-    if sys.argv[3:] == [AFTERMATH]:
-        # Of several nodes, there is no telling which one was to blame.
-        sys.exit(_take_over(context, "+".join(context.job.task.node_names[:3]), "was killed", is_last=True))
+    if more[:1] == [AFTERMATH]:
+        sys.exit(AFTERMATH_OFFSET + aftermath.close(context, *more[1:]))
     controller = JobController(context)
     if not controller.writers:
         log.info("Nothing is left for job %s to do", context.job.task.job_id)
@@ -79,10 +83,10 @@ def _log_from_a_thread() -> None:
     atexit.register(listener.stop)
 
 
-def _take_over(context: JobContext, host: str, what: str, *, is_last: bool = False) -> int:
+def _take_over(context: JobContext, host: str, what: str) -> int:
     state = AttemptState(context.batch.layout.world_size)
     state.lose(host, what)
-    return JobController(context).take_over(state, is_last=is_last)
+    return JobController(context).take_over(state, is_last=False)
 
 
 async def _supervise(context: JobContext, controller: JobController) -> int:

@@ -19,6 +19,7 @@ from dist_runtime.node import native_errors, tasks, worker_env
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.probe import Probe
 from dist_runtime.protocol.channel import MAX_LINE, Channel
+from dist_runtime.protocol.failure_kinds import MEMORY_CURE
 from dist_runtime.protocol.node_messages import (
     CHECK_GPUS,
     CLEAR,
@@ -139,6 +140,7 @@ class WorkerGroup:
     def _start_fork_server(self) -> None:
         layout, policy, sweep = self._context.batch.layout, self._context.batch.policy, self._context.sweep
         task = self._context.job.task
+        self._oom_kills_at_start = memory.oom_kills()
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
         config = ForkServerConfig(
@@ -183,12 +185,7 @@ class WorkerGroup:
             self._report(FromRank(probe.rank, report, probe.progress.step))
         probe.has_exited = True
         if report is None:
-            what = (
-                f"has a rank that {link.error}"
-                if link.error
-                else "lost the process that starts its ranks; the job's log may say why"
-            )
-            report = Failed(Failure(socket.gethostname(), what, "kill"))
+            report = Failed(self._why_silent(link))
         else:
             steps = probe.progress.steps
             report = Exited(
@@ -199,6 +196,15 @@ class WorkerGroup:
                 native_error=await _native_error(stderr, probe) if report.status == -signal.SIGABRT else "",
             )
         self._report(FromRank(probe.rank, report, probe.progress.step))
+
+    def _why_silent(self, link: Channel[Report]) -> Failure:
+        """Why a rank's link has closed without the fork server's word on its exit."""
+        host, lost = socket.gethostname(), "lost the process that imports torch and starts its ranks"
+        if link.error:
+            return Failure(host, f"has a rank that {link.error}", "kill")
+        if memory.oom_kills() > self._oom_kills_at_start:
+            return Failure(host, f"{lost}, likely for running out of memory. {MEMORY_CURE}", "memory")
+        return Failure(host, f"{lost}; the job's log may say why", "kill")
 
 
 def _stderr_file(assignment: Assignment) -> Path | None:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dist_runtime.errors import CheckpointError, PeerCheckpointError, RendezvousError, StartupError
 from dist_runtime.record.status import Kind
 
+MEMORY_CURE = "Raise hydra.launcher.mem_gb."
+
 # The first row that matches counts. A row holds alternatives, as regular expressions.
 _WAITS: list[tuple[Kind, list[str]]] = [
     ("hang", [r"Timed out waiting \d+ms for", "collective operation timeout", "Operation timed out!"]),

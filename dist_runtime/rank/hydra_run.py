@@ -42,7 +42,7 @@ def check_launcher_is_used() -> None:
     hydra = HydraConfig.get()
     if hydra.mode is RunMode.MULTIRUN or not isinstance(hydra, DictConfig):
         return
-    if "hydra_dist_launcher" not in OmegaConf.select(hydra, "launcher._target_", default=""):
+    if not _is_ours(hydra):
         return
     overrides = map(str, OmegaConf.to_container(hydra.overrides.hydra) or [])
     if named := [text for text in overrides if re.match(r"\+*hydra[/.]launcher[=.]", text)]:
@@ -55,6 +55,12 @@ def check_launcher_is_used() -> None:
             "The config chooses a launcher, which has no effect without -m, so this runs here as a single "
             "process. Add -m (--multirun) to use it, or set hydra.mode=MULTIRUN in the config."
         )
+
+
+def _is_ours(hydra: DictConfig) -> bool:
+    """Whether the launcher is one of ours, by its target or else by a key that only ours have."""
+    target = OmegaConf.select(hydra, "launcher._target_", default="")
+    return "hydra_dist_launcher" in target or "rendezvous_timeout_s" in (hydra.get("launcher") or {})
 
 
 def log_to_own_file(run_dir: Path, rank: int) -> None:

@@ -2,16 +2,20 @@
 
 import contextlib
 import os
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from dist_runtime.record.plan import FORMAT, JOB_ID_MARK, Batch, Plan, Run, Sweep
 from dist_runtime.record.status import RunStatus
-from dist_runtime.system import files
+from dist_runtime.system import disk, files
 
 RECORD_NAME = ".dist"
 LOGS_NAME = "logs"
+
+_BAD_FOR_S = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,20 @@ class RunRecord:
     def write_status(self, status: RunStatus) -> None:
         files.write(self.path / "status.json", status)
 
-    def claim(self, plan: int, job_id: str) -> str:
+    def claim(self, plan: int, job_id: str, handed_back_by: int | None = None) -> str:
         """Claim the run for a job, and return the job that has it: the first to ask.
 
         A second one exists only if SLURM took a batch that it denied.
         """
-        link = self.path / f"owner-{plan}"
+        link = self.path / (f"owner-{plan}" + ("" if handed_back_by is None else f"-{handed_back_by}"))
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             link.symlink_to(job_id)  # a name and a content in one atomic step
-        return os.readlink(link)
+        return disk.reread(lambda: os.readlink(link))
 
     def owner(self, plan: int) -> str | None:
         link = self.path / f"owner-{plan}"
-        return os.readlink(link) if link.is_symlink() else None
+        return disk.reread(lambda: os.readlink(link) if link.is_symlink() else None)
 
     def claim_closing(self, life: str) -> bool:
         """Claim the right to say how this life of the job ends. True for one caller only."""
@@ -74,7 +78,8 @@ class RunRecord:
         """Remove what killed writers left. Only while none of the run's processes is writing."""
         for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*", "resolvers-*"):
             for leftover in self.path.glob(pattern):
-                leftover.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    leftover.unlink()
 
     def _mark(self, name: str) -> bool:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -114,6 +119,20 @@ class SweepRecord:
     def callbacks_file(self) -> Path:
         return self.path / "callbacks.pkl"
 
+    @property
+    def bad_nodes_dir(self) -> Path:
+        return self.path / "bad-nodes"
+
+    @property
+    def failed_starts_dir(self) -> Path:
+        return self.path / "failed-starts"
+
+    def create(self) -> None:
+        """Make the record's folders. Those that jobs fill come now, or NFS would remember them as missing."""
+        self.path.mkdir(parents=True)
+        for folder in (self.path / "runs", self.bad_nodes_dir, self.failed_starts_dir):
+            folder.mkdir()
+
     def code_dir(self, name: str) -> Path:
         return self.path / "code" / name
 
@@ -136,11 +155,34 @@ class SweepRecord:
         return RunRecord(self.path / "runs" / str(index))
 
     def numbers(self, folder: Literal["plans", "batches", "runs"]) -> list[int]:
-        try:
-            stems = [name.removesuffix(".json") for name in os.listdir(self.path / folder)]
-        except FileNotFoundError:
-            return []
+        stems = [name.removesuffix(".json") for name in files.names_in(self.path / folder)]
         return sorted(map(int, filter(str.isdecimal, stems)))
+
+    def bad_nodes(self) -> list[str]:
+        """The nodes that some run has found bad within the last day."""
+        found = []
+        with contextlib.suppress(OSError):
+            for name in sorted(files.names_in(self.bad_nodes_dir)):
+                found += [name] * (time.time() - (self.bad_nodes_dir / name).stat().st_mtime < _BAD_FOR_S)
+        return found
+
+    def mark_bad_node(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            self.bad_nodes_dir.mkdir(exist_ok=True)
+            (self.bad_nodes_dir / name).touch()
+
+    def clear_bad_nodes(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                (self.bad_nodes_dir / name).unlink()
+
+    def take_failed_start(self, job_id: str) -> str | None:
+        """The node that the batch script has moved this job off, since Python did not start there."""
+        with contextlib.suppress(OSError):
+            node = os.fsdecode(files.read_bytes(self.failed_starts_dir / job_id)).strip()
+            (self.failed_starts_dir / job_id).unlink()
+            return node
+        return None
 
     def read_sweep(self) -> Sweep:
         return files.read_versioned(self.sweep_file, Sweep, FORMAT)

@@ -169,6 +169,9 @@ class Batch(Struct, frozen=True):
     sbatch_arguments: list[str] = []
     exclude: str | None = None  # the user's own
     logs: tuple[str, str] | None = None  # a folder, and below it the pattern of each job's own
+    hidden_variables: list[str] = []  # from sbatch, since they would beat the script
+    has_time_min: bool = False
+    names_clusters: bool = False
 
     @property
     def jobs(self) -> int:

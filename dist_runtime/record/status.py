@@ -12,6 +12,7 @@ Kind = Literal[
     "exception",  # the app's own, or its call to exit
     "fault",  # a segfault or the like, which may be a bug or the machine
     "kill",
+    "memory",  # a kill for lack of it, which is no node's fault
     "cuda",
     "rendezvous",
     "hang",
@@ -74,6 +75,7 @@ class Attempt(Struct, frozen=True):
     saved_blind: bool = False  # the app stopped through should_stop() without telling its step
     can_resume: bool = False  # the app has a Checkpointer
     started_late: bool = False  # other runs had used up some of its job's time
+    disk_trouble: str = ""  # why the sweep folder could not be written as the attempt failed
 
     @property
     def account(self) -> str:
@@ -93,6 +95,8 @@ class RunStatus(Struct, frozen=True):
     reason: str = ""  # why it is pending again, or why it will not go on
     result: Any = None  # the return value, as far as JSON can show it
     warnings: list[str] = []  # of what puts the result at risk, from all attempts
+    advice: str = ""  # on the resources that the job has
+    handed_back_by: int | None = None  # the batch whose job found no room for a successor
 
     @property
     def is_live(self) -> bool:

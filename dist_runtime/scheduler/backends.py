@@ -21,4 +21,4 @@ def current_job(record: SweepRecord, batch: Batch, *, is_local: bool) -> Job:
     """The job that this supervisor is a task of."""
     if is_local:
         return LocalJob(os.environ)
-    return SlurmJob(os.environ, batch.layout.tasks_per_node, record.relay_dir)
+    return SlurmJob(os.environ, batch, record.relay_dir)

@@ -1,6 +1,7 @@
 """The environment that a new job starts from."""
 
 import os
+import re
 
 from dist_runtime.protocol.placement import RANK_VARIABLES
 
@@ -9,7 +10,12 @@ from dist_runtime.protocol.placement import RANK_VARIABLES
 JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "PMI_", "PMIX_")
 # What tells SLURM's commands where the cluster is and who we are.
 SITE_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"}
-_OF_A_RANK = {*RANK_VARIABLES, "DIST_RUNTIME_FROZEN"}
+# Inside a job these would send a command to other clusters than its own.
+CLUSTER_NAMES = ("SLURM_CLUSTERS", "SBATCH_CLUSTERS")
+WORK_DIR_VARIABLE = "DIST_RUNTIME_WORK_DIR"  # set by the batch script if `setup` has changed the folder
+
+_OF_A_RANK = {*RANK_VARIABLES, "DIST_RUNTIME_FROZEN", WORK_DIR_VARIABLE}
+_SECRET = re.compile("JWT|TOKEN|SECRET|PASSWORD")
 
 
 def outside_any_job() -> dict[str, str]:
@@ -19,4 +25,14 @@ def outside_any_job() -> dict[str, str]:
         name: value
         for name, value in os.environ.items()
         if name in SITE_NAMES or not (name in _OF_A_RANK or (in_a_job and name.startswith(JOB_PREFIXES)))
+    }
+
+
+def users_settings() -> dict[str, str]:
+    """The user's own variables for SLURM. A successor does not inherit them, as they look like a job's."""
+    return {
+        name: value
+        for name, value in outside_any_job().items()
+        if re.fullmatch(r"(SLURM|SRUN|SBATCH)_\w+", name, re.ASCII)
+        and not (name in SITE_NAMES or _SECRET.search(name))
     }

@@ -15,6 +15,7 @@ class Queued:
     state: str
     reason: str = ""
     is_over: bool = False
+    ended: float | None = None
 
 
 class Scheduler(Protocol):
@@ -33,6 +34,9 @@ class Scheduler(Protocol):
         """The job that was made of this script, if it is in the queue. Raises Unreachable."""
 
     def cancel(self, jobs: Mapping[str, Submission]) -> None: ...
+
+    def release(self, job_id: str, submission: Submission) -> None:
+        """Let a held job start, if the scheduler allows it."""
 
 
 class Unreachable(Exception):
@@ -62,6 +66,7 @@ class JobView:
     phase: Literal["running", "requeued", "ending", "unknown"]
     cause: Literal["preemption", "timeout", "node_failure", "cancelled"] | None = None
     deadline: float | None = None
+    kill_wait_s: float | None = None  # from the SIGTERM to the SIGKILL, if that is due
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,9 @@ class Job(Protocol):
 
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         """Those of the nodes that the job can do without, the first ones if not all."""
+
+    def keep_others_off(self, nodes: list[str], batches: Mapping[Path, Batch]) -> None:
+        """Keep the pending jobs of these batches, which are given by their scripts, off the nodes."""
 
     def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
         """Have the runs started again. Returns the job that will do it, or None for this very process."""

@@ -75,6 +75,9 @@ class LocalScheduler(Scheduler):
     def cancel(self, jobs: Mapping[str, Submission]) -> None:
         """Do nothing: the supervisor finds the mark in the run's record."""
 
+    def release(self, job_id: str, submission: Submission) -> None:
+        """Do nothing: no local job is ever held."""
+
 
 def _supervised_jobs() -> set[str | None]:
     named = (
@@ -124,6 +127,9 @@ class LocalJob:
 
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         return []
+
+    def keep_others_off(self, nodes: list[str], batches: Mapping[Path, Batch]) -> None:
+        """Do nothing: there is no other node."""
 
     def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
         return None

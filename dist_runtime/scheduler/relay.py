@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dist_runtime.scheduler.commands import SlurmError
-from dist_runtime.scheduler.environment import JOB_PREFIXES, SITE_NAMES
 from dist_runtime.system import backoff, files
 
 _LONGEST_S = 300
@@ -20,21 +19,16 @@ STOP_LINES = ['kill -KILL "$dist_relay_pid"; wait "$dist_relay_pid" 2>/dev/null;
 
 def start_lines(prefix: Path) -> list[str]:
     """The lines of the batch script that start the relay."""
-    ours = " ".join(f"${{!{start}@}}" for start in (*JOB_PREFIXES, "SQUEUE_"))
     return [
         f'dist_relay={shlex.quote(str(prefix))}"$dist_job"',
         'rm -rf "$dist_relay"; mkdir -m 700 "$dist_relay"',
         "(",
         "  trap '' TERM USR2",
-        f"  for name in {ours}; do",
-        f'    case $name in {"|".join(sorted(SITE_NAMES))}) ;; *) unset "$name" ;; esac',
-        "  done",
         '  while [ -d "$dist_relay" ] && sleep 0.25; do for ask in "$dist_relay"/*.ask; do',
         '    [ -e "$ask" ] || continue',
         """    words=(); while IFS= read -r -d '' word; do words+=("$word"); done <"$ask"; rm "$ask\"""",
         "    case ${words[0]} in",
-        '      squeue) SLURM_TIME_FORMAT=%s "${words[@]}" ;;',
-        '      scontrol | sbatch | scancel) "${words[@]}" ;;',
+        '      squeue | sinfo | scontrol | sbatch | scancel) dist_slurm "${words[@]}" ;;',
         "      *) false ;;",
         '    esac >"$ask.out" 2>"$ask.err"',
         '    echo $? >"$ask.status"',

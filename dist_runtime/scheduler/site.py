@@ -1,7 +1,10 @@
 """What a site's configuration says."""
 
+import contextlib
 import functools
 import math
+import os
+import pwd
 import re
 from collections.abc import Callable, Mapping
 
@@ -27,6 +30,26 @@ def kinds_of_node(partition: object) -> list[str]:
         "sinfo", "--noheader", "--exact", row, *[f"--partition={partition}"] * bool(partition)
     )
     return rows.replace("(null)", "none").splitlines()[:20]
+
+
+def accounts() -> list[str]:
+    """The user's accounts, if the site keeps any."""
+    return _from_sacctmgr("associations", "Account")
+
+
+def default_account() -> str | None:
+    """The account of a job that names none."""
+    return next(iter(_from_sacctmgr("users", "DefaultAccount")), None)
+
+
+def _from_sacctmgr(kind: str, column: str) -> list[str]:
+    with contextlib.suppress(commands.SlurmError, KeyError):
+        user = pwd.getpwuid(os.getuid()).pw_name
+        answer = commands.run(
+            "sacctmgr", "-np", "show", kind, f"user={user}", f"format={column}", timeout_s=15
+        )
+        return sorted({value for value, _ in commands.rows_in(answer, 2) if value})
+    return []
 
 
 def longest_array(config: Mapping[str, str]) -> int:

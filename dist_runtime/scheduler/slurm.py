@@ -13,6 +13,7 @@ from pathlib import Path
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Batch, Submission
 from dist_runtime.scheduler import commands, script, site
+from dist_runtime.scheduler.environment import CLUSTER_NAMES
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Queued, Scheduler, Unreachable
 from dist_runtime.system import files
 
@@ -22,9 +23,11 @@ _OVER = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "TIMEOUT",
 }  # fmt: skip
-# The sentence that follows these names is the same for limits that no waiting lifts.
-_SUBMIT_LIMIT = re.compile(r"\w*SubmitJob\w*")
+# These count the user's own jobs. With none in the queue, no waiting lifts them.
+_OWN_LIMITS = ("AssocMaxSubmitJobLimit", "QOSMaxSubmitJobPerUserLimit")
+_PAUSES_S = (1, 2)  # before an error that we do not know counts as a refusal
 _IDS_PER_COMMAND = 1_000
+_SEXAGESIMAL = " If you wrote it as 12:00:00, put that in quotes, or YAML reads it as 43200."
 
 
 def require_slurm() -> None:
@@ -47,12 +50,21 @@ class SlurmScheduler(Scheduler):
     def submit(self, request: script.Request, script_file: Path) -> Submission:
         """Write the script and submit it. After Unreachable a job may exist; after other errors none does."""
         request.logs.base.mkdir(parents=True, exist_ok=True)
-        with _as_our_errors(request):
+        with _as_our_errors(request, script_file):
+            for pause_s in _PAUSES_S:
+                try:
+                    return commands.submission_in(_sbatch(request, script_file, "--parsable"))
+                except commands.SlurmError as error:
+                    if error.is_outage or error.is_refusal:
+                        raise
+                time.sleep(pause_s)
+                if found := self.find(script_file, os.getuid()):
+                    return found
             return commands.submission_in(_sbatch(request, script_file, "--parsable"))
 
     def rehearse(self, request: script.Request, script_file: Path) -> str:
         """When SLURM would start the job. It raises as `submit` does, and queues nothing."""
-        with _as_our_errors(request):
+        with _as_our_errors(request, script_file):
             return _sbatch(request, script_file, "--test-only").strip()
 
     def pause(self) -> None:
@@ -62,13 +74,13 @@ class SlurmScheduler(Scheduler):
         return time.monotonic() >= self._next_question
 
     def look(self, jobs: Mapping[str, tuple[Batch, Submission]]) -> dict[str, Queued] | None:
-        self._next_question = time.monotonic() + self._slowing(2, 60)
+        self._next_question = time.monotonic() + self._slowing(10, 60)
         clusters = sorted({submission.cluster for _, submission in jobs.values() if submission.cluster})
         try:
             answer = _squeue(
                 {batch.author.uid for batch, _ in jobs.values()},
                 "--array",
-                "--format=%i|%T|%r",
+                "--format=%i|%T|%e|%r",
                 *[f"--clusters={','.join(clusters)}"] * bool(clusters),
             )
         except commands.SlurmError as error:
@@ -77,10 +89,14 @@ class SlurmScheduler(Scheduler):
             self._is_unreachable = True
             return None
         self._is_unreachable = False
-        rows = (row for line in answer.splitlines() if len(row := line.strip().split("|", 2)) == 3)
         return {
-            job_id: Queued(state, "" if reason == "None" else reason, state in _OVER)
-            for job_id, state, reason in rows
+            job_id: Queued(
+                state,
+                "" if reason == "None" else reason,
+                state in _OVER,
+                int(end) if end.isdecimal() else None,
+            )
+            for job_id, state, end, reason in commands.rows_in(answer, 4)
             if job_id in jobs
         }
 
@@ -105,6 +121,13 @@ class SlurmScheduler(Scheduler):
                 except commands.SlurmError as error:
                     raise Unreachable(str(error)) from None
 
+    def release(self, job_id: str, submission: Submission) -> None:
+        where = [f"--clusters={submission.cluster}"] if submission.cluster else []
+        try:
+            commands.run("scontrol", *where, "release", job_id, without=CLUSTER_NAMES)
+        except commands.SlurmError as error:
+            log.warning("`scontrol release %s` failed: %s", job_id, error)
+
     def _slowing(self, shortest_s: float, longest_s: float) -> float:
         """An interval that grows with the wait, and reaches its longest after ten minutes."""
         return min(longest_s, max(shortest_s, (time.monotonic() - self._started) * longest_s / 600))
@@ -113,15 +136,45 @@ class SlurmScheduler(Scheduler):
 def _sbatch(request: script.Request, script_file: Path, option: str) -> str:
     files.write_bytes(script_file, script.encode(request))
     arguments = [option, *script.sbatch_arguments(request), os.fspath(script_file)]
-    return commands.run("sbatch", *arguments, timeout_s=None)  # it retries a busy controller by itself
+    # No timeout, since it retries a busy controller by itself.
+    return commands.run("sbatch", *arguments, timeout_s=None, without=request.hidden_variables)
 
 
 @contextlib.contextmanager
-def _as_our_errors(request: script.Request) -> Iterator[None]:
+def _as_our_errors(request: script.Request, script_file: Path) -> Iterator[None]:
     try:
         yield
     except commands.SlurmError as error:
-        raise Unreachable(str(error)) if error.may_pass else _meaning(str(error), request) from None
+        if error.is_outage:
+            raise Unreachable(str(error)) from None
+        if error.submit_limit and not _never_lifts(error.submit_limit, request, script_file):
+            raise AtLimit(error.submit_limit) from None
+        raise _meaning(str(error), request) from None
+
+
+def _never_lifts(limit: str, request: script.Request, script_file: Path) -> bool:
+    """Whether even one job meets a limit that none of the user's count against, as with a closed account."""
+    if limit not in _OWN_LIMITS or request.is_array:
+        return False
+    account = request.directives.get("account") or site.default_account()
+    where = [f"--account={account}"] if account and limit.startswith("Assoc") else []
+    try:
+        live = commands.run("squeue", "--noheader", "--all", f"--user={os.getuid()}", *where, "--format=%i|")
+        if commands.rows_in(live, 2):
+            return False
+        _sbatch(request, script_file, "--test-only")  # the last may have ended just now
+    except commands.SlurmError as error:
+        return error.submit_limit == limit
+    return False
+
+
+def send_warning(job_id: str, *, to_batch_script: bool) -> bool:
+    """Signal a job as its time limit's warning would. False if SLURM does not take that just now."""
+    with contextlib.suppress(commands.SlurmError):
+        commands.run("scancel", "--signal=USR2", *["--batch"] * to_batch_script, job_id)
+        return True
+    time.sleep(10)
+    return False
 
 
 def time_limit_warning(request: script.Request) -> str:
@@ -136,6 +189,8 @@ def time_limit_warning(request: script.Request) -> str:
             return (
                 f"Warning: the partition allows {most:.0f} minutes, so unless your QOS lifts that, these "
                 f"jobs of {asked} minutes will never start. Lower hydra.launcher.timeout_min."
+                + _SEXAGESIMAL
+                * (asked >= 3600 and asked % 60 == 0)
             )
     return ""
 
@@ -148,8 +203,6 @@ def _squeue(users: set[int], *options: str) -> str:
 
 
 def _meaning(error: str, request: script.Request) -> Exception:
-    if limit := _SUBMIT_LIMIT.search(error):
-        return AtLimit(limit[0])
     if "job array specification" in error and request.is_array:
         with contextlib.suppress(commands.SlurmError, ValueError):
             return ArrayTooLong(site.longest_array(site.read_config()))
@@ -159,6 +212,12 @@ def _meaning(error: str, request: script.Request) -> Exception:
 
 def _advice(error: str, request: script.Request) -> str:
     given = {key: value for key, value in sorted(request.directives.items()) if value not in (None, False)}
+    if "SubmitJob" in error or "invalid account" in error.lower():
+        yours = ", ".join(site.accounts()) or "none that sacctmgr knows"
+        return (
+            f"The account ({given.get('account', 'your default one')}) or the QOS is unknown, closed or used "
+            f"up. Set hydra.launcher.account. Yours are: {yours}."
+        )
     if "invalid partition" in error.lower():
         with contextlib.suppress(commands.SlurmError):
             known = ", ".join(each["PartitionName"] for each in site.read_partitions())

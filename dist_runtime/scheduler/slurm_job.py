@@ -1,4 +1,7 @@
-"""SLURM from inside a job. A signal never tells its cause, so we ask the controller."""
+"""SLURM from inside a job: what is happening to it, and having its runs started again.
+
+An error that is not a known refusal is retried for as long as the job lives.
+"""
 
 import contextlib
 import functools
@@ -11,41 +14,22 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from dist_runtime.record.plan import Batch
-from dist_runtime.scheduler import commands, relay, site
-from dist_runtime.scheduler.interface import Cancelled, JobView, Task
+from dist_runtime.scheduler import commands, exclusion, job_view, relay, site
+from dist_runtime.scheduler.commands import SlurmError
+from dist_runtime.scheduler.environment import CLUSTER_NAMES
+from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView, Task
 from dist_runtime.system import processes
 from dist_runtime.system.hostlist import expand_hosts
 
 log = logging.getLogger(__name__)
 
-# Not TimeLeft: it ignores the end that a preemption's GraceTime sets.
-_FIELDS = "State:|,Reason:|,RestartCnt:|,PreemptTime:|,EndTime:|"
-_ALIVE = {"RUNNING", "SIGNALING", "CONFIGURING", "RESIZING", "SUSPENDED", "STOPPED"}
-_MOST_TRIALS = 8
+T = TypeVar("T")
+
 _USUAL_KILL_WAIT_S = 30
-_OUTAGE_S = 900
-
-
-def parse_view(line: str, restarts_at_start: int) -> JobView:
-    """Read squeue's answer about our own job. Raises ValueError on any other text."""
-    state, reason, restarts, preempt_time, end_time = (field.strip() for field in line.split("|")[:5])
-    end = int(end_time) if end_time.isdecimal() else None
-    preempted = int(preempt_time) if preempt_time.isdecimal() else None
-    # A job that is on its way out shows COMPLETING whatever the cause; only a requeue counts up.
-    if int(restarts) > restarts_at_start:
-        return JobView("requeued", "preemption" if preempted else None)
-    if state in _ALIVE:
-        return JobView("running", "preemption" if preempted else None, end)
-    if reason == "TimeLimit" or state == "TIMEOUT":
-        return JobView("ending", "timeout")
-    # Preemption stamps both times as it ends a job. scancel during the GraceTime leaves the earlier stamp.
-    if state == "PREEMPTED" or (preempted and preempted == end):
-        return JobView("ending", "preemption")
-    if reason == "NodeDown" or state == "NODE_FAIL":
-        return JobView("ending", "node_failure")
-    return JobView("ending", "cancelled")
+_LONGEST_PAUSE_S = 10
 
 
 class SlurmJob:
@@ -53,14 +37,15 @@ class SlurmJob:
 
     is_foreground = False
 
-    def __init__(self, env: Mapping[str, str], tasks_per_node: int, relay_dir: Callable[[str], Path]) -> None:
+    def __init__(self, env: Mapping[str, str], batch: Batch, relay_dir: Callable[[str], Path]) -> None:
         self._array_index = env.get("SLURM_ARRAY_TASK_ID")
         self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
         job_id = env["SLURM_JOB_ID"]
         if self._array_index is not None:
             # The last element has the array's own id, and that bare id would mean every element.
             job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{self._array_index}"
-        self._relay_dir = relay_dir(job_id)
+        self._relay_dir, self._cluster = relay_dir(job_id), env.get("SLURM_CLUSTER_NAME")
+        self._hidden = [*CLUSTER_NAMES, *batch.hidden_variables]
         cpus_on_node = int(env.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
         self.task = Task(
             job_id=job_id,
@@ -70,84 +55,142 @@ class SlurmJob:
             local_id=int(env.get("SLURM_LOCALID", 0)),
             node_name=env.get("SLURMD_NODENAME") or socket.gethostname(),
             node_names=expand_hosts(env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]),
-            cpus=int(env.get("SLURM_CPUS_PER_TASK") or cpus_on_node // tasks_per_node),
+            cpus=int(env.get("SLURM_CPUS_PER_TASK") or cpus_on_node // batch.layout.tasks_per_node),
         )
 
     def view(self) -> JobView:
-        """Ask the controller what is happening to this job."""
-        question = ["squeue", "--noheader", "--states=all", f"--jobs={self.task.job_id}", "-O", _FIELDS]
+        """Ask the controller once what is happening to this job."""
         try:
-            view = parse_view(self._run(*question, timeout_s=15), self._restarts)
-        except (commands.SlurmError, ValueError) as error:
+            view = self._ask()
+        except SlurmError as error:
             log.warning("SLURM does not say what is happening to this job (%s)", error)
             return JobView("unknown")
         # Only we can carry such a job on, and SLURM is about to kill us.
         if view.phase == "ending" and view.cause != "cancelled":
-            return replace(view, deadline=time.time() + self._kill_wait_s)
+            return replace(view, kill_wait_s=self._kill_wait_s)
         return view
 
-    @functools.cached_property
-    def _kill_wait_s(self) -> int:
-        with contextlib.suppress(commands.SlurmError, KeyError):
-            return int(site.read_config(self._run)["KillWait"].split()[0])
-        return _USUAL_KILL_WAIT_S
-
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
-        def fits(some: list[str]) -> bool:
-            try:
-                self._run("sbatch", "--test-only", *self._sbatch_arguments(batch, some), os.fspath(script))
-            except commands.SlurmError:
-                return False
-            return True
+        is_accepted = functools.partial(exclusion.is_accepted, self._run, batch, script)
+        can_be_tested = functools.cache(lambda: is_accepted([]))  # not at a submit limit, nor at some sites
 
-        if fits(nodes):
-            return nodes
-        chosen: list[str] = []
-        for node in nodes[:_MOST_TRIALS] if len(nodes) > 1 else []:
-            chosen += [node] * fits([*chosen, node])
-        return chosen
+        def fits(some: list[str]) -> bool:
+            if is_accepted(some):
+                return True
+            excluded = exclusion.with_users_own(batch.exclude, some)
+            return not can_be_tested() and exclusion.has_enough_alike(
+                self._run, self.task.job_id, self.task.node_names, excluded
+            )
+
+        return exclusion.avoidable(nodes, fits)
+
+    def keep_others_off(self, nodes: list[str], batches: Mapping[Path, Batch]) -> None:
+        try:
+            exclusion.update_pending(self._run, batches, functools.partial(self.avoidable, nodes))
+        except SlurmError as error:
+            log.warning("Other runs of the sweep may get a bad node: %s", error)
 
     def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str:
         """Requeue this job, or else submit a held successor. Returns the id of the job that goes on.
 
-        Raises Cancelled if the user was quicker, and SlurmError if SLURM takes no job.
+        Raises:
+            Cancelled: The user was quicker.
+            AtLimit: Only a successor would do, and the site has no room for one.
+            SlurmError: SLURM takes no job.
         """
-        # A requeued job would wait until SLURM gives that node up. 22.05 then also leaks its next GPUs.
-        if has_lost_node and self.view().phase == "running":
+        # A requeued job would wait until SLURM gives a lost node up, and 22.05 then leaks its next GPUs.
+        # It would also keep a time limit that backfill has cut down.
+        if (has_lost_node or batch.has_time_min) and self._await_view().phase == "running":
             try:
                 return self._submit_successor(batch, script, avoided)
-            except commands.SlurmError as error:
+            except SlurmError as error:
                 log.warning("SLURM takes no successor (%s); requeueing this job", error)
         refusal = None
         try:
             # Plain `requeue` would bring a cancelled job back. This form exits 0 whether or not it acts.
-            self._insist("scontrol", "requeue", "Incomplete", self.task.job_id)
-        except commands.SlurmError as error:
+            _insist(lambda: self._run("scontrol", "requeue", "Incomplete", self.task.job_id))
+        except SlurmError as error:
             refusal = error
-        view = self.view()
+        view = self._await_view()
         if view.phase == "requeued" or (view.phase == "unknown" and refusal is None):
             if avoided:
-                self._keep_off(_exclusion(batch, avoided))
+                self._keep_off(exclusion.with_users_own(batch.exclude, avoided))
             return self.task.job_id
         if view.cause == "cancelled":
             raise Cancelled
         if view.phase == "unknown" and refusal is not None:
-            raise refusal  # the requeue may have worked, and a successor would then double the run
+            raise refusal  # an earlier try may have worked, and a successor would then double the run
         log.info("This job cannot be requeued (%s); submitting a successor", refusal or "it is ending")
-        return self._submit_successor(batch, script, avoided)
+        try:
+            return self._submit_successor(batch, script, avoided)
+        except SlurmError as error:
+            raise AtLimit(error.submit_limit) if error.submit_limit else error from None
 
     def give_way(self, successor: str) -> None:
         for command in (("scontrol", "release", successor), ("scancel", self.task.job_id)):
             try:
-                self._insist(*command)
-            except commands.SlurmError as error:
+                _insist(functools.partial(self._run, *command))
+            except SlurmError as error:
                 log.warning("`%s` failed: %s", " ".join(command), error)
 
+    def _ask(self) -> JobView:
+        job = f"--jobs={self.task.job_id}"
+        answer = self._run("squeue", "--noheader", "--states=all", job, "-O", job_view.FIELDS, timeout_s=15)
+        try:
+            return job_view.parse_view(answer, self._restarts)
+        except ValueError as error:
+            log.warning("%s", error)
+            return JobView("unknown")
+
+    def _await_view(self) -> JobView:
+        with contextlib.suppress(SlurmError):
+            return _insist(self._ask)
+        return JobView("unknown")
+
+    @functools.cached_property
+    def _kill_wait_s(self) -> int:
+        with contextlib.suppress(SlurmError, KeyError):
+            return int(site.read_config(self._run)["KillWait"].split()[0])
+        return _USUAL_KILL_WAIT_S
+
     def _submit_successor(self, batch: Batch, script: Path, avoided: list[str]) -> str:
-        arguments = [*self._sbatch_arguments(batch, avoided), "--hold"]
-        answer = self._run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None)
-        job_id = commands.submission_in(answer).id
-        return job_id if self._array_index is None else f"{job_id}_{self._array_index}"
+        arguments = [
+            *batch.sbatch_arguments,
+            "--dependency=",  # it was met, and SLURM may have forgotten the jobs that it names
+            *([] if self._array_index is None else [f"--array={self._array_index}"]),
+            *([f"--exclude={exclusion.with_users_own(batch.exclude, avoided)}"] if avoided else []),
+            *([f"--clusters={self._cluster}"] if batch.names_clusters and self._cluster else []),
+            "--hold",
+        ]
+
+        def submit() -> str:
+            job_id = self._find_successor(script)  # an earlier try may have worked, whatever it said
+            if job_id is None and self._ask().cause != "cancelled":
+                answer = self._run("sbatch", "--parsable", *arguments, os.fspath(script), timeout_s=None)
+                job_id = self._in_our_place(commands.submission_in(answer).id)
+            if job_id is None:
+                raise Cancelled
+            return job_id
+
+        successor = _insist(submit)
+        if self._await_view().cause == "cancelled":
+            with contextlib.suppress(SlurmError):
+                _insist(lambda: self._run("scancel", successor))
+            raise Cancelled
+        return successor
+
+    def _find_successor(self, script: Path) -> str | None:
+        """A job of our script and of our place in its array, which waits to be released."""
+        ours = [f"--user={os.getuid()}", "--states=PENDING", "--array"]
+        answer = self._run("squeue", "--noheader", *ours, "--format=%i|%r|%o")
+        for job_id, reason, command in commands.rows_in(answer, 3):
+            is_in_our_place = job_id == self._in_our_place(job_id.partition("_")[0]) != self.task.job_id
+            if is_in_our_place and (reason, command) == ("JobHeldUser", str(script)):
+                return job_id
+        return None
+
+    def _in_our_place(self, submitted_id: str) -> str:
+        return submitted_id if self._array_index is None else f"{submitted_id}_{self._array_index}"
 
     def _keep_off(self, nodes: str) -> None:
         """Exclude nodes from this job.
@@ -155,39 +198,30 @@ class SlurmJob:
         SLURM allows this only while a job is pending, as ours is from the moment of its requeue.
         """
         try:
-            self._run("scontrol", "update", f"JobId={self.task.job_id}", f"ExcNodeList={nodes}")
-        except commands.SlurmError as error:
+            _insist(
+                lambda: self._run("scontrol", "update", f"JobId={self.task.job_id}", f"ExcNodeList={nodes}")
+            )
+        except SlurmError as error:
             log.warning("The job may get a bad node again: %s", error)
-
-    def _sbatch_arguments(self, batch: Batch, avoided: list[str]) -> list[str]:
-        return [
-            *batch.sbatch_arguments,
-            "--dependency=",  # it was met, and SLURM may have forgotten the jobs that it names
-            *([] if self._array_index is None else [f"--array={self._array_index}"]),
-            *([f"--exclude={_exclusion(batch, avoided)}"] if avoided else []),
-        ]
-
-    def _insist(self, *command: str) -> None:
-        """Run a command that is safe to repeat, until the controller answers."""
-        deadline = time.monotonic() + _OUTAGE_S
-        while True:
-            try:
-                self._run(*command)
-                return
-            except commands.SlurmError as error:
-                if not error.may_pass or time.monotonic() > deadline:
-                    raise
-                time.sleep(3)
 
     def _run(self, *command: str, timeout_s: float | None = 60) -> str:
         if shutil.which(command[0]) is None and self._relay_dir.is_dir():
             return relay.run(self._relay_dir, command, timeout_s)
         # Some process trackers send the job's SIGTERM to our commands too.
         with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            return commands.run(*command, timeout_s=timeout_s)
+            return commands.run(*command, timeout_s=timeout_s, without=self._hidden)
 
 
-def _exclusion(batch: Batch, avoided: list[str]) -> str:
-    """The nodes to exclude. SLURM replaces the list, so this repeats the user's."""
-    own = batch.exclude or ""
-    return ",".join([*(Path(own).read_text().split() if "/" in own else filter(None, [own])), *avoided])
+def _insist(action: Callable[[], T]) -> T:
+    """Do what is safe to repeat, until it works or SLURM refuses it."""
+    pause_s = 1
+    while True:
+        try:
+            return action()
+        except SlurmError as error:
+            if error.is_refusal:
+                raise
+            if pause_s == 1:
+                log.warning("Trying again until SLURM answers: %s", error)
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)

@@ -21,7 +21,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
 from dist_runtime.sweep import detach, returns, sweepers
-from dist_runtime.sweep.plan import app_capture, code_files, code_snapshot, output_dirs
+from dist_runtime.sweep.plan import app_capture, code_files, code_snapshot, output_dirs, presets
 from dist_runtime.sweep.plan.planner import Planner, group_by_keys, script_env
 from dist_runtime.sweep.resume_check import verdict
 from dist_runtime.sweep.resume_check.runs import CheckRuns, Scratch
@@ -41,6 +41,7 @@ class SweepLauncher:
     def __init__(self, context: HydraContext, task: Task, config: DictConfig, *, is_local: bool) -> None:
         guards.check(*internals.HYDRA)  # here, so that no job waits in the queue only to find that out
         self._task, self._hydra, self._callbacks = task, config.hydra, context.callbacks
+        presets.complete(config)
         loader, launcher = context.config_loader, config.hydra.launcher
         asked = SweepRecord(Path(os.path.abspath(str(config.hydra.sweep.dir))))
         is_check = launcher.check_resume is not None and not launcher.dry_run
@@ -55,6 +56,8 @@ class SweepLauncher:
             )
         older_id = output_dirs.replaceable_sweep(asked)
         self._older_id = None if is_check else older_id
+        if warning := presets.why_ignored(loader, config):
+            log.warning("%s", warning)
         self._planner = Planner(loader, config)
         self._sweep_state = SweepState(self._record, is_local=is_local)
         self._submitter = Submitter(self._sweep_state, self._sweep)
@@ -73,7 +76,7 @@ class SweepLauncher:
         groups = group_by_keys(planned)
         run_folders = output_dirs.check_run_folders(self._sweep, groups, self._run_folders)
         if self._hydra.launcher.dry_run:
-            self._rehearse(groups)
+            self._rehearse(groups, run_folders)
             return [returns.RunReturn(self._planner, self._sweep, each, "none") for each in planned]
         with detach.quietly(self._sweep_state, sweepers.cost_of_leaving(self._hydra.sweeper)):
             views = self._commit(groups)
@@ -99,10 +102,10 @@ class SweepLauncher:
         print(display.printable(found.text), flush=True)
         sys.exit(0 if found.is_exact else 1)
 
-    def _rehearse(self, groups: list[Group]) -> None:
+    def _rehearse(self, groups: list[Group], folders: dict[Path, int]) -> None:
         listing = self._list_code()
         print(f"Code: {listing.summary}")
-        dry_run.rehearse(self._planner, self._submitter.target, groups, listing.code)
+        dry_run.rehearse(self._planner, self._submitter.target, groups, listing.code, folders)
         if sweepers.needs_results(self._hydra.sweeper):
             sys.exit(0)
 

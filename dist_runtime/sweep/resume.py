@@ -49,6 +49,8 @@ def replan(
         if not new_code:
             code_snapshot.check_whole(code)
         check(submitter.target, groups, code, ask_scheduler=True)
+    if moved:
+        sweep_state.record.clear_bad_nodes(sweep_state.record.bad_nodes())  # they may have been mended
     for view in moved:
         _leave_old_plan(sweep_state, view)
     for number, (code, groups) in enumerate(drafts, start=max(sweep_state.plans, default=-1) + 1):
@@ -159,5 +161,5 @@ def _parse(changes: Sequence[str]) -> dict[str, Any]:
 def _merged(keys: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(changed.get("additional_parameters", {}), dict):
         raise UsageError("Name the sbatch option to change: additional_parameters.NAME=VALUE.")
-    options = {**keys.get("additional_parameters", {}), **changed.get("additional_parameters", {})}
+    options = {**(keys.get("additional_parameters") or {}), **changed.get("additional_parameters", {})}
     return {**keys, **changed, "additional_parameters": options}

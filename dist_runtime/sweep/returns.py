@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import JobReturn, JobStatus
@@ -16,6 +17,7 @@ from dist_runtime.record.plan import Sweep
 from dist_runtime.sweep.plan.planner import PlannedRun, Planner
 from dist_runtime.sweep.status.display import explain
 from dist_runtime.sweep.status.state import RunState
+from dist_runtime.system import backoff, disk, files
 
 
 class RunFailed(CompactHydraException):
@@ -64,6 +66,7 @@ def outcome(record: SweepRecord, view: RunState) -> tuple[JobStatus, object]:
     if view.state != "completed":
         return JobStatus.FAILED, _error(view)
     path = record.run(view.index).result_file
+    _await_file(path)
     try:
         return JobStatus.COMPLETED, results.read_result(path)
     except Exception as error:
@@ -71,6 +74,14 @@ def outcome(record: SweepRecord, view: RunState) -> tuple[JobStatus, object]:
         return JobStatus.FAILED, RunFailed(
             f"Run {view.index} completed, but {path} does not load here: {error!r}. {cure}"
         )
+
+
+def _await_file(path: Path) -> None:
+    """Wait for a file that another machine has written, for as long as a cache may hide it."""
+    if not path.exists() and disk.may_show_stale_files(path):
+        for _ in backoff.tries(disk.CACHE_S):
+            if path.name in files.names_in(path.parent) and path.exists():
+                return
 
 
 def _error(view: RunState) -> Exception:

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import msgspec
 
+from dist_runtime.system import disk
+
 T = TypeVar("T")
 
 
@@ -53,7 +55,8 @@ def write_bytes(path: Path, data: bytes, *, mode: int = 0o666, exclusive: bool =
         else:
             draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def _link(draft: Path, path: Path) -> None:
@@ -102,7 +105,23 @@ def read_if_present(path: Path, kind: type[T]) -> T | None:
 
 def read_bytes(path: Path) -> bytes:
     """Read a file that another machine may have just written."""
-    # NFS remembers that a name was missing until its folder is opened again.
-    with contextlib.suppress(OSError):
-        os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))
-    return path.read_bytes()
+    _refresh(path.parent)
+    return disk.reread(path.read_bytes)
+
+
+def names_in(folder: Path) -> list[str]:
+    """The names in a folder that another machine may have just made or filled. Empty if it is missing."""
+    _refresh(folder.parent)
+    try:
+        return disk.reread(lambda: os.listdir(folder))
+    except FileNotFoundError:
+        return []
+
+
+def _refresh(folder: Path) -> None:
+    """Open a folder, as NFS remembers until then which names it lacked. So does the one above it."""
+    for each in (folder, folder.parent, folder):
+        with contextlib.suppress(OSError):
+            os.close(os.open(each, os.O_RDONLY | os.O_DIRECTORY))
+            if each == folder:
+                return

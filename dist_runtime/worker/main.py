@@ -1,7 +1,6 @@
 """A rank's life: look like a fresh `python app.py`, run the task, and say how it went."""
 
 import functools
-import io
 import os
 import signal
 import sys
@@ -12,12 +11,11 @@ import wrapt
 from dist_runtime.compat import accelerate, cpython, frozen_code, hydra_main, lightning, sigterm
 from dist_runtime.compat.submitit import adapt_export
 from dist_runtime.protocol import progress
-from dist_runtime.protocol.rank_messages import Assignment, Terminated
+from dist_runtime.protocol.rank_messages import Terminated
 from dist_runtime.rank import collectives, warnings
 from dist_runtime.rank.link import Link, open_link
-from dist_runtime.record import folder
 from dist_runtime.system import processes
-from dist_runtime.worker import run_task
+from dist_runtime.worker import run_task, streams
 from dist_runtime.worker.outcome import Outcome
 
 
@@ -45,9 +43,7 @@ def run(link_fd: int) -> NoReturn:
 
 def _prepare_process(link: Link) -> None:
     os.environ.update(link.assignment.env)
-    _redirect_output(link.assignment)
-    if link.relay_fd is not None:
-        _relay_native_stderr(link.relay_fd)
+    streams.set_up(link.assignment, link.relay_fd)
     progress.own.note_stderr_size()
     _reseed()
     frozen_code.import_from(link.assignment.code)
@@ -63,27 +59,6 @@ def _prepare_process(link: Link) -> None:
     sigterm.note_arrivals()
     sigterm.on_sigterm(lambda: link.send(Terminated()))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
-
-
-def _redirect_output(assignment: Assignment) -> None:
-    """Send stdout and stderr to the rank's own log, if it has one. This catches C code too."""
-    path = folder.rank_log(assignment.output_dir, assignment.rank)
-    path.parent.mkdir(parents=True, exist_ok=True)  # NCCL's flight recorder writes there too
-    if not assignment.has_own_log:
-        return
-    with open(os.devnull) as nothing, path.open("a") as log:
-        for source, target in ((nothing, 0), (log, 1), (log, 2)):
-            os.dup2(source.fileno(), target)
-
-
-def _relay_native_stderr(relay_fd: int) -> None:
-    """Send what C code writes to stderr through the supervisor.
-
-    Python keeps the terminal itself, for progress bars and for the order of its output.
-    """
-    stream = io.FileIO(os.dup(2), "w")
-    sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, sys.stderr.errors, write_through=True)
-    os.dup2(relay_fd, 2)
 
 
 def _reseed() -> None:

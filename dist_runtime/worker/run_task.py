@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 from dist_runtime.compat import guards, internals, sigterm
 from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import Interrupted
+from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Assignment, Quit, Terminated
 from dist_runtime.rank import link
 from dist_runtime.rank.checkpoint import writers
 from dist_runtime.record import results
+from dist_runtime.scheduler.environment import WORK_DIR_VARIABLE
+from dist_runtime.system import disk
 from dist_runtime.worker.outcome import Outcome
 
 
@@ -43,6 +46,9 @@ def _run_job(task: Task, assignment: Assignment) -> object:
     loader = hydra_config.make_loader(assignment.sweep)
     composed = hydra_config.compose(loader, assignment)
     callbacks = hydra_callbacks.for_rank(composed, assignment)
+    if work_dir := os.environ.get(WORK_DIR_VARIABLE):
+        composed.hydra.sweep.dir = os.path.abspath(composed.hydra.sweep.dir)
+        os.chdir(work_dir)
     returned = run_job(
         task_function=task,
         config=composed,
@@ -97,7 +103,9 @@ def _call(task: Task, config: Any) -> Any:
 
 def _store_result(assignment: Assignment, value: object) -> None:
     try:
-        results.write_result(assignment.record.run(assignment.run.index).result_file, value)
+        path = assignment.record.run(assignment.run.index).result_file
+        with progress.own.busy():
+            disk.insist(lambda: results.write_result(path, value))
     except OSError:
         raise
     except Exception as error:

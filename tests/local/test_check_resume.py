@@ -25,6 +25,7 @@ LOOP = """
     torch.manual_seed(0)
     model, own, stats = counter(), random.Random(0), dict(total=0)
     checkpoints = Checkpointer(dict(model=model, stats=stats), directory=cfg.get("directory"))
+    total = 0
     for epoch, batches in checkpoints.epochs(DataLoader(range(6)), 3):
         total = 0
         for number, batch in {batches}:

@@ -391,3 +391,33 @@ def test_the_apps_gradient_hooks_do_not_see_ddp_being_resumed(tmp_path):
         return calls
 
     assert assert_exact(3, tmp_path, loop, [1])[0] == ["before", "after"] * 4
+
+
+def test_what_an_epochs_top_does_again_is_undone_and_a_finished_fold_keeps_its_mode(tmp_path):
+    def loop(at):
+        scores = []
+        for fold in range(2):
+            model = nn.Sequential(counter(), nn.Dropout())
+            optimizer = torch.optim.SGD(model.parameters(), lr=1)
+            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+            state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+            checkpoints = Checkpointer(state, directory=f"fold-{fold}")
+            for epoch, batches in checkpoints.epochs(DataLoader(range(3)), 3):
+                scheduler.step()
+                optimizer.param_groups[0]["lr"] *= 0.9
+                model.train()
+                for batch in batches:
+                    model[0].bias.data += optimizer.param_groups[0]["lr"]
+                    at((fold, epoch, batch.item()))
+                    checkpoints.step()
+                model.eval()
+            scores.append(model(torch.zeros(1)).item())
+        return scores
+
+    assert_exact(1, tmp_path, loop, [(0, 1, 1), (1, 0, 2)])
+
+
+def test_an_optimizers_state_dict_is_refused(tmp_path):
+    state = {"optimizer": torch.optim.SGD(counter().parameters(), lr=1).state_dict()}
+    (ending,) = run_ranks(1, tmp_path, lambda: Checkpointer(state))
+    assert "Pass the object, not its state_dict()" in str(ending.error)

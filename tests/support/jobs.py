@@ -18,12 +18,16 @@ class FakeJob:
     next_job: object = "7"  # or the error that `carry_on` raises
     is_foreground: bool = False
     calls: list = field(default_factory=list)
+    others_keep_off: list = field(default_factory=list)
 
     def view(self):
         return self.views.pop(0) if len(self.views) > 1 else self.views[0]
 
     def avoidable(self, nodes, batch, script):
         return nodes
+
+    def keep_others_off(self, nodes, batches):
+        self.others_keep_off = nodes
 
     def carry_on(self, batch, script, avoided, *, has_lost_node):
         self.calls.append(("carry_on", avoided, has_lost_node))

@@ -60,7 +60,7 @@ def test_a_lost_node_explains_all_but_the_apps_own_exception(error, blamed):
     ("exited", "kind", "words"),
     [
         (Exited(-signal.SIGKILL), "kill", "was killed by SIGKILL"),
-        (Exited(-signal.SIGKILL, ran_out_of_memory=True), "kill", "likely for running out of memory"),
+        (Exited(-signal.SIGKILL, ran_out_of_memory=True), "memory", "likely for running out of memory"),
         (Exited(-signal.SIGABRT, "Current thread 0x1", was_idle=True), "fault", "SIGABRT"),
         (Exited(-signal.SIGABRT, "Thread 0x1", was_idle=True), "hang", "SIGABRT"),
     ],

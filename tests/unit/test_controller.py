@@ -1,17 +1,25 @@
 """What the leader does once an attempt has ended, with a stand-in for SLURM."""
 
+import asyncio
+import dataclasses
+import errno
 import os
 import signal
 
 import pytest
+from msgspec.structs import replace
 
+from dist_runtime.node import aftermath
 from dist_runtime.node.leader import controller as controllers
+from dist_runtime.node.leader import status_writer
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.controller import JobController
 from dist_runtime.protocol.rank_messages import Exited, Finished, Saved, Stopped
+from dist_runtime.record.folder import RunRecord
 from dist_runtime.record.status import Failure
 from dist_runtime.scheduler.commands import SlurmError
-from dist_runtime.scheduler.interface import Cancelled, JobView
+from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView
+from dist_runtime.system import backoff
 from support.jobs import FakeClock, make_context
 
 
@@ -139,4 +147,105 @@ def test_the_side_of_a_cut_link_that_cannot_reach_slurm_keeps_asking(tmp_path, m
     monkeypatch.setattr(controllers, "time", clock := FakeClock())
     context = make_context(tmp_path, views=[*[JobView("unknown")] * 20, JobView("ending", "cancelled")])
     attempt(JobController(context), loses_a_node)
-    assert (record(context), context.job.calls, clock.now) == (("cancelled", ["cancelled"]), [], 100)
+    assert (record(context), context.job.calls, clock.now) == (("cancelled", ["cancelled"]), [], 200)
+
+
+class Disk:
+    """Refuses the record's writes until a time of the fake clock."""
+
+    def __init__(self, monkeypatch):
+        self.clock, self.full_until = FakeClock(), 0
+        for module in (controllers, status_writer, backoff):
+            monkeypatch.setattr(module, "time", self.clock)
+        for name in ("write_status", "claim_closing"):
+            monkeypatch.setattr(RunRecord, name, self._unless_full(getattr(RunRecord, name)))
+
+    def _unless_full(self, write):
+        def refusing(*arguments):
+            if self.clock.now < self.full_until:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return write(*arguments)
+
+        return refusing
+
+    def fills_for(self, seconds):
+        return lambda _: setattr(self, "full_until", self.clock.now + seconds)
+
+
+@pytest.mark.parametrize(("event", "state"), [(finishes, "completed"), (stops_on(signal.SIGUSR2), "pending")])
+def test_the_record_catches_up_with_a_disk_that_was_full(tmp_path, monkeypatch, event, state):
+    context = make_context(tmp_path)
+    attempt(JobController(context), event, Disk(monkeypatch).fills_for(30))
+    assert record(context)[0] == state
+
+
+def test_the_requeue_does_not_wait_for_the_disk_past_the_deadline(tmp_path, monkeypatch):
+    context, disk = make_context(tmp_path), Disk(monkeypatch)
+    events = stops_on(signal.SIGUSR2), disk.fills_for(1000), lambda state: setattr(state, "job_deadline", 20)
+    attempt(JobController(context), *events)
+    assert (context.job.calls, disk.clock.now < 20) == (REQUEUED, True)
+
+
+def test_an_exception_while_the_disk_is_full_is_not_the_apps(tmp_path, monkeypatch):
+    def raises(state):
+        state.fail(Failure("node0", "raised OSError", "exception", 0))
+
+    controller, disk = JobController(context := make_context(tmp_path)), Disk(monkeypatch)
+    assert [attempt(controller, raises, disk.fills_for(30)) for _ in range(2)] == [None, None]
+    assert attempt(controller, raises) == 1
+    assert context.record.read_status().attempts[0].disk_trouble == "No space left on device"
+
+
+def test_a_disk_that_stays_full_fails_the_job_and_is_named(tmp_path, monkeypatch, caplog):
+    controller, disk = JobController(context := make_context(tmp_path)), Disk(monkeypatch)
+    disk.full_until = 10**6
+    assert asyncio.run(controllers.lead(context, controller)) == 1
+    assert f"{tmp_path} has not taken a write for 180 s (No space left on device)" in caplog.text
+
+
+def test_kills_for_memory_blame_no_node(tmp_path):
+    def runs_out(state):
+        state.hear(1, "node1", Exited(-signal.SIGKILL, ran_out_of_memory=True))
+
+    controller = JobController(context := make_context(tmp_path))
+    assert ([attempt(controller, runs_out) for _ in range(4)], context.job.calls) == ([None] * 3 + [1], [])
+
+
+def test_a_bad_gpu_keeps_the_other_runs_off_unless_every_node_has_one(tmp_path):
+    context = make_context(tmp_path)
+    attempt(JobController(context), has_a_bad_gpu)
+    assert context.sweep_record.bad_nodes() == context.job.others_keep_off == ["node1"]
+    for life in range(3):
+        context.job.task = dataclasses.replace(context.job.task, life=str(life))
+        attempt(JobController(context), lambda state: state.fail(Failure("node0", "has none", "gpus")))
+    assert (record(context)[0], context.sweep_record.bad_nodes()) == ("failed", [])
+
+
+def test_a_run_with_no_room_for_a_successor_is_for_a_later_batch(tmp_path):
+    context = make_context(tmp_path, next_job=AtLimit("QOSMaxSubmitJobPerUserLimit"))
+    attempt(JobController(context), loses_a_node)
+    assert not JobController(context).writers
+    later = dataclasses.replace(context, batch=replace(context.batch, number=1))
+    later.job.task = dataclasses.replace(later.job.task, job_id="9", life="9-0")
+    assert attempt(JobController(later), finishes) == 0
+    assert record(context) == ("completed", ["node_failure", "completed"])
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "state", "words", "calls"),
+    [
+        ("255", "srun: unrecognized option '--nope'", "failed", "unrecognized option '--nope'", []),
+        ("1", "srun: error: Job credential expired", "pending", "credential expired", REQUEUED),
+        ("1", "srun: error: node0: task 0: Out Of Memory", "pending", "ran out of memory", REQUEUED),
+        ("137", "", "pending", "was killed", [("carry_on", ["node0"], True)]),
+    ],
+)
+def test_what_follows_when_srun_has_failed(tmp_path, status, said, state, words, calls):
+    aftermath.close(context := make_context(tmp_path, nodes=1), status, said)
+    found = context.record.read_status()
+    assert (found.state, words in found.attempts[0].failure.what, context.job.calls) == (state, True, calls)
+
+
+def test_a_run_that_has_completed_ends_its_job_well_whatever_srun_says(tmp_path):
+    attempt(JobController(context := make_context(tmp_path)), finishes)
+    assert aftermath.close(context, "1", "task 0: Out Of Memory") == 0

@@ -128,8 +128,9 @@ def test_gpus_are_requested_per_node_and_once():
 
 
 def test_each_rank_gets_a_cpu_by_default():
-    assert directives(gpus_per_node=8)["cpus-per-task"] == 8
-    assert "cpus-per-task" not in directives(gpus_per_node=8, exclusive=True)
+    assert directives(gpus_per_node=8)["mincpus"] == 8
+    assert "cpus-per-task" not in directives(gpus_per_node=8)
+    assert "mincpus" not in directives(gpus_per_node=8, cpus_per_gpu=1)
 
 
 def test_host_lists_are_lists_or_strings():
@@ -141,7 +142,7 @@ def test_additional_parameters_win_and_can_remove():
     asked = directives(
         additional_parameters={"mail_type": "END", "time": "2-0", "no-requeue": True, "signal": None}
     )
-    assert (asked["mail-type"], asked["time"], asked["no-requeue"]) == ("END", "2-0", True)
+    assert (asked["mail-type"], asked["time"], asked["no-requeue"]) == ("END", 2880, True)
     assert not {"requeue", "signal"} & asked.keys()
 
 

@@ -9,7 +9,7 @@ from dist_runtime.node.leader.restart_policy import bad_nodes, what_ended, what_
 from dist_runtime.protocol.rank_messages import Failed, Finished, Stopped
 from dist_runtime.record.status import Attempt, Failure, Steps
 from dist_runtime.scheduler.interface import JobView
-from dist_runtime.scheduler.slurm_job import parse_view
+from dist_runtime.scheduler.job_view import parse_view
 from dist_runtime.worker.failures import describe_failure
 
 

@@ -31,7 +31,7 @@ def verdict_of(*outcomes):
 
 @pytest.mark.parametrize(
     ("count", "per_epoch", "restarts"),
-    [(20, 6, [1, 3, 6, 16, 17]), (20, None, [1, 10, 16, 17]), (2, None, [1]), (1, None, [])],
+    [(20, 6, [1, 3, 6, 16, 17, 20]), (20, None, [1, 10, 16, 17, 20]), (2, None, [1, 2]), (1, None, [])],
 )
 def test_restarts_come_early_late_and_at_an_epochs_end(count, per_epoch, restarts):
     assert choose_restarts(steps(count, per_epoch)) == restarts

@@ -6,7 +6,7 @@ import pytest
 
 from dist_runtime.scheduler import commands, slurm_job
 from dist_runtime.scheduler.commands import SlurmError
-from dist_runtime.scheduler.interface import Cancelled
+from dist_runtime.scheduler.interface import AtLimit, Cancelled
 from support.jobs import FakeClock, make_context
 
 ENV = {
@@ -29,7 +29,7 @@ def carry_on(tmp_path, monkeypatch):
     monkeypatch.setattr(slurm_job, "time", FakeClock())
 
     def go(avoided=(), has_lost_node=False, **answers):
-        def run(*command, timeout_s):
+        def run(*command, **_):
             ran.append(" ".join(command))
             queued = answers.get(command[0], [""])
             if isinstance(answer := queued.pop(0) if len(queued) > 1 else queued[0], Exception):
@@ -38,7 +38,7 @@ def carry_on(tmp_path, monkeypatch):
 
         ran = []
         monkeypatch.setattr(commands, "run", run)
-        job = slurm_job.SlurmJob(ENV, 1, lambda _: tmp_path / "no relay")
+        job = slurm_job.SlurmJob(ENV, make_context(tmp_path).batch, lambda _: tmp_path / "no relay")
         found = job.carry_on(
             make_context(tmp_path).batch, Path("job.sh"), list(avoided), has_lost_node=has_lost_node
         )
@@ -58,10 +58,35 @@ def test_it_requeues_its_own_element_and_then_excludes_the_bad_node(carry_on):
     )
 
 
-def test_an_outage_is_waited_out_but_not_for_ever(carry_on):
-    assert carry_on(scontrol=[DOWN, DOWN, ""], squeue=[REQUEUED]) == ("7_2", [REQUEUE] * 3)
-    with pytest.raises(SlurmError, match="Unable to contact"):
-        carry_on(scontrol=[DOWN], squeue=[DOWN], sbatch=[AssertionError("a successor could double the run")])
+@pytest.mark.parametrize("error", [DOWN, SlurmError("Unexpected message received"), SlurmError("Quite new")])
+def test_any_error_but_a_refusal_is_waited_out(carry_on, error):
+    answers = {"scontrol": [*[error] * 500, ""], "squeue": [error, error, REQUEUED]}
+    assert carry_on(**answers) == ("7_2", [REQUEUE] * 501)
+
+
+def test_a_successor_that_sbatch_has_made_despite_an_error_is_found(carry_on):
+    held = (
+        "7_2|JobHeldUser|job.sh\n10_1|JobHeldUser|job.sh\n12_2|JobHeldUser|other.sh\n11_2|JobHeldUser|job.sh"
+    )
+    answers = {"squeue": [RUNNING, "", RUNNING, held, RUNNING], "sbatch": [DOWN]}
+    assert carry_on(["n1"], True, **answers) == ("11_2", [SUCCESSOR])
+
+
+@pytest.mark.parametrize("sbatch", [DOWN, "11"])
+def test_scancel_wins_while_a_successor_is_submitted(carry_on, sbatch):
+    with pytest.raises(Cancelled):
+        carry_on(["n1"], True, squeue=[RUNNING, "", RUNNING, CANCELLED], sbatch=[sbatch, AssertionError()])
+
+
+def test_no_room_for_the_only_way_on_is_told_apart(carry_on):
+    refused, full = SlurmError("presently disabled"), SlurmError("QOSMaxSubmitJobPerUserLimit")
+    with pytest.raises(AtLimit, match="QOSMaxSubmitJobPerUserLimit"):
+        carry_on(scontrol=[refused], squeue=[RUNNING], sbatch=[full])
+
+
+def test_other_lines_from_squeue_cancel_nothing(carry_on):
+    assert carry_on(squeue=[f"CLUSTER: a\nWelcome | 2 | you\n{REQUEUED}\nBye"]) == ("7_2", [REQUEUE])
+    assert carry_on(squeue=["Down for repairs"]) == ("7_2", [REQUEUE])
 
 
 def test_a_refused_requeue_leads_to_a_successor(carry_on):
@@ -75,7 +100,10 @@ def test_a_refused_requeue_leads_to_a_successor(carry_on):
 def test_a_lost_node_leads_to_a_successor_and_else_to_a_requeue(carry_on):
     assert carry_on(["n1"], True, squeue=[RUNNING], sbatch=["11"]) == ("11_2", [SUCCESSOR])
     found, ran = carry_on(
-        ["n1"], True, squeue=[RUNNING, REQUEUED], sbatch=[SlurmError("QOSMaxSubmitJobPerUserLimit")]
+        ["n1"],
+        True,
+        squeue=[RUNNING, "", RUNNING, REQUEUED],
+        sbatch=[SlurmError("QOSMaxSubmitJobPerUserLimit")],
     )
     assert (found, ran[:2]) == ("7_2", [SUCCESSOR, REQUEUE])
 

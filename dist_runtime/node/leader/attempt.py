@@ -75,7 +75,6 @@ class AttemptMonitor:
         self._answer: type[Dumped | Cleared] = Cleared
         self._gone: set[Member] = set()
         self._deadline = math.inf  # of the attempt
-        self._job_deadline = math.inf  # after which there would be no time left to close it
         self._deserted_s = 0.0
         self._inquiries: list[asyncio.Future[None]] = []
         self._ticked = self._noted = time.monotonic()
@@ -92,8 +91,10 @@ class AttemptMonitor:
         doubts_gpus = restart_policy.doubts_gpus(writer.attempts[:-1])
         server.broadcast(Start(self._id, writer.status.first_job_id, address, port.number, doubts_gpus))
         await self._watch()
-        late = await self._ask_all(Clear(attempt=self._id), _CLEAR_S)
-        if time.monotonic() < self._job_deadline:  # else they have not had their time, and are not to blame
+        # A job that is about to be left has no need to see its ranks gone, and must not miss its requeue.
+        is_leaving = (self._state.has_notice or self._state.lost) and not self._context.job.is_foreground
+        late = await self._ask_all(Clear(attempt=self._id), _LEAST_WAIT_S if is_leaving else _CLEAR_S)
+        if not is_leaving and time.monotonic() < self._state.job_deadline:  # they have had their time
             for member in late:
                 self._state.lose(member.hello.host, "did not end its ranks")
         port.release()
@@ -150,7 +151,7 @@ class AttemptMonitor:
         state, writer = self._state, self._writer
         noted = writer.status.attempts[-1]
         latest = {"steps": state.steps, "saved_step": state.saved_step, "announced_end": self._announced_end}
-        if any(getattr(noted, name) != value for name, value in latest.items()):
+        if writer.trouble or any(getattr(noted, name) != value for name, value in latest.items()):
             await self._on_disk(writer.note, can_resume=state.can_resume, **latest)
         if not state.is_cancelled and await self._on_disk(writer.is_cancelled):
             state.is_cancelled = True
@@ -198,7 +199,7 @@ class AttemptMonitor:
         asked = time.monotonic()
         # The job's deadline may become known meanwhile.
         while self._awaited and time.monotonic() - asked < min(
-            timeout_s, max(_LEAST_WAIT_S, self._job_deadline - asked)
+            timeout_s, max(_LEAST_WAIT_S, self._state.job_deadline - asked)
         ):
             await self._hear_one(HEARTBEAT_S / 4)
         return self._awaited
@@ -229,7 +230,7 @@ class AttemptMonitor:
             case Notice(number):
                 if number == signal.SIGINT and number in signals_before:
                     self._end_within(0)
-                    self._job_deadline = time.monotonic()
+                    state.job_deadline = time.monotonic()
                 state.signalled(number, host)
             case FromRank(rank=rank, report=report, step=step):
                 known = len(state.warnings)
@@ -241,9 +242,9 @@ class AttemptMonitor:
         if state.signals.keys() != signals_before or is_repeated:
             # Have the ranks save at once, and meanwhile ask how long they have.
             self._server.broadcast(AskToStop(attempt=self._id))
-            self._inquiries.append(tasks.spawn(self._plan_stop()))
+            self._inquiries.append(tasks.spawn(self._plan_stop(time.monotonic())))
 
-    async def _plan_stop(self) -> None:
+    async def _plan_stop(self, signalled_at: float) -> None:
         """Ask SLURM why the signal came and when the job ends, and set the deadline by that."""
         view = await asyncio.to_thread(self._context.job.view)
         signals = self._state.signals.keys()
@@ -251,9 +252,10 @@ class AttemptMonitor:
         if view.deadline is not None:
             seconds = view.deadline - time.time() - _BEFORE_DEADLINE_S
         else:
-            seconds = self._context.batch.policy.signal_delay_s - _BEFORE_DEADLINE_S
+            notice_s = view.kill_wait_s or self._context.batch.policy.signal_delay_s
+            seconds = signalled_at + notice_s - time.monotonic() - _BEFORE_DEADLINE_S
         if self._state.has_notice and not self._context.job.is_foreground:
-            self._job_deadline = min(self._job_deadline, time.monotonic() + seconds)
+            self._state.job_deadline = min(self._state.job_deadline, time.monotonic() + seconds)
         if not is_warning and not self._state.is_listening:
             seconds = 0  # it can neither save nor finish
         self._end_within(seconds)
@@ -262,7 +264,11 @@ class AttemptMonitor:
         if seconds > 0 and not self._has_announced:
             self._has_announced = True
             names = " and ".join(signal.Signals(number).name for number in signals)
-            within = f" within {seconds:.0f} s" if view.deadline or view.phase == "running" else ""
+            within = (
+                f" within {seconds:.0f} s"
+                if view.deadline or view.kill_wait_s or view.phase == "running"
+                else ""
+            )
             again = "; Ctrl-C again ends it now" if signal.SIGINT in signals else ""
             log.info("%s: asking the run to stop at a step boundary%s%s", names, within, again)
 

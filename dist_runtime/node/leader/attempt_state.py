@@ -1,5 +1,6 @@
 """What the leader has heard of one attempt. It does no I/O."""
 
+import math
 import signal
 from dataclasses import dataclass, field
 
@@ -58,6 +59,8 @@ class AttemptState:
     saved_step: int | None = None
     saved_blind: bool = False
     is_rehearsal: bool = False  # the ranks stop by themselves, for `check_resume`
+    has_supervisors: bool = True
+    job_deadline: float = math.inf  # monotonic; after it there would be no time left to close the attempt
     warnings: list[str] = field(default_factory=list)
     _last_steps: set[int] = field(default_factory=set, init=False)  # of the ranks that have finished
 
@@ -201,7 +204,8 @@ class AttemptState:
         if report.status >= 0:
             what += " before its task had finished"
         elif report.ran_out_of_memory:
-            what += ", likely for running out of memory: the kernel killed a process for that"
+            what += ", likely for running out of memory: the kernel killed a process for that. "
+            what += failure_kinds.MEMORY_CURE
         elif report.native_error:
             what += f": {report.native_error.splitlines()[0]}"
         details = "\n".join(filter(None, [report.native_error, report.last_words]))
@@ -211,6 +215,8 @@ class AttemptState:
 def _kind(report: Exited, has_trained: bool) -> Kind:
     if report.status >= 0:
         return "exception"
+    if report.ran_out_of_memory:
+        return "memory"
     if has_trained and failure_kinds.OUT_OF_MEMORY.search(report.native_error):
         return "exception"
     if report.native_error:

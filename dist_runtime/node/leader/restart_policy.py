@@ -94,7 +94,7 @@ def what_follows_for_job(
         return "cancel"
     if not has_runs:
         return "end"
-    if state.lost or state.has_notice:
+    if state.lost or state.has_notice or not state.has_supervisors:
         return "requeue"
     restarts_in_place = ended.ended_by in ("crash", "hang") or state.is_rehearsal
     return "requeue" if run_goes_on and not restarts_in_place else "stay"
@@ -174,7 +174,7 @@ def _why_no_progress(attempt: Attempt) -> str:
 
 def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
     last, what = attempts[-1], _MISHAPS[attempts[-1].ended_by]
-    if last.ended_by != "node_failure":
+    if last.ended_by != "node_failure" and not last.disk_trouble:
         if not _may_pass(attempts, is_asked_for=max_restarts is not None):
             return Verdict("failed")
         if len(attempts) > 1 and _is_the_same(last.failure, attempts[-2].failure):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,27 +15,28 @@ from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.rendezvous import never_arrived
 from dist_runtime.record import folder
 from dist_runtime.record.plan import FORMAT, Run
-from dist_runtime.record.status import Attempt, RunStatus
+from dist_runtime.record.status import Attempt, Failure, RunStatus
 from dist_runtime.scheduler.interface import JobView
+from dist_runtime.system import backoff, disk
 from dist_runtime.system.files import DamagedRecord
 
 log = logging.getLogger(__name__)
 
 
 class StatusWriter:
-    """Keeps one run's status in memory, and writes it while this job has the run."""
+    """Keeps one run's status in memory, and writes it while this job has the run.
+
+    A write that the disk refuses raises nothing. The next one catches up.
+    """
 
     def __init__(self, context: JobContext, run: Run, may_write: Callable[[], bool]) -> None:
         self._context, self._may_write = context, may_write
         self._task, self._plan = context.job.task, context.batch.plan
         self.run, self.record = run, context.sweep_record.run(run.index)
         self.starts_late = False
-        found = self.record.read_status()
-        if found is None or (found.plan < self._plan and found.state != "completed"):
-            owner = self.record.claim(self._plan, self._task.job_id)
-            past = found or RunStatus(FORMAT, "pending", self._plan, owner, owner, [])
-            found = replace(past, state="pending", plan=self._plan, job_id=owner, reason="")
-        self.status = found
+        self.trouble: OSError | None = None  # why the file lags behind
+        self._troubled_since = math.inf
+        self.status = self._take(self.record.read_status())
 
     @property
     def attempt(self) -> int:
@@ -60,7 +62,8 @@ class StatusWriter:
         SLURM can start a job again after it has finished, or has handed its run to a successor.
         """
         status = self.status
-        return not status.is_finished and (status.plan, status.job_id) == (self._plan, self._task.job_id)
+        is_open_to_us = not status.is_finished and status.handed_back_by is None
+        return is_open_to_us and (status.plan, status.job_id) == (self._plan, self._task.job_id)
 
     def is_cancelled(self) -> bool:
         """Whether `dist-sweep cancel` or `resume` has taken the run from this job."""
@@ -77,18 +80,34 @@ class StatusWriter:
         ]
         self.write(state="running", reason="", attempts=[*earlier, self._new_attempt()])
 
+    def add_failed_start(self, node: str) -> None:
+        """Add an attempt for a life of the job in which Python did not start on this node."""
+        failure, now = (
+            Failure(node, "could not start Python. The job's batch log says why.", "lost"),
+            time.time(),
+        )
+        attempt = Attempt(
+            self._plan,
+            self._task.job_id,
+            [node],
+            now,
+            now,
+            "node_failure",
+            failure=failure,
+            lost_hosts=[node],
+        )
+        self.status = replace(self.status, attempts=[*self.status.attempts, attempt])
+
     def note(self, **changes: object) -> None:
         """Update the open attempt, for those who watch and for whoever may have to close it."""
         self._amend(**changes)
-        with contextlib.suppress(OSError):  # a full disk is for the app's own save to report
-            self.write()
+        self.write()
 
     def warn(self, text: str) -> None:
         """Log a warning about the result and put it on record, unless an earlier attempt has."""
         if text not in self.status.warnings:
             log.warning("Run %d warning: %s", self.run.index, text)
-            with contextlib.suppress(OSError):
-                self.write(warnings=[*self.status.warnings, text])
+            self.write(warnings=[*self.status.warnings, text])
 
     def recall(self, state: AttemptState) -> None:
         """Fill `state` with what a leader that is gone had noted. If it had no attempt open, begin one."""
@@ -106,7 +125,10 @@ class StatusWriter:
         )
         # As SLURM ends a job, it kills supervisors on nodes that are sound.
         lost = [loss.host for loss in state.lost if ended_by in ("node_failure", "crash")]
+        if failure is not None and failure.kind == "exception":
+            self.write()  # to learn whether the sweep folder may be why
         self._amend(
+            disk_trouble=str(self.trouble.strerror) if self.trouble and failure else "",
             ended=time.time(),
             ended_by=ended_by,
             failure=failure,
@@ -143,8 +165,35 @@ class StatusWriter:
     def write(self, **changes: object) -> None:
         """Change the status, and write it unless another process has taken the run over."""
         self.status = replace(self.status, **changes)
-        if self._may_write() and not self._is_resumed_elsewhere():
-            self.record.write_status(self.status)
+        try:
+            if self._may_write() and not self._is_resumed_elsewhere():
+                self.record.write_status(self.status)
+        except OSError as error:
+            if self.trouble is None:
+                log.warning(
+                    "Run %d: its record cannot be written, and will catch up: %s", self.run.index, error
+                )
+            self.trouble, self._troubled_since = error, min(self._troubled_since, time.monotonic())
+        else:
+            self.trouble, self._troubled_since = None, math.inf
+
+    def catch_up(self, deadline: float = math.inf) -> None:
+        """Write again until the disk takes it, until this monotonic time, or until its trouble has lasted."""
+        for _ in backoff.tries(min(deadline, self._troubled_since + disk.PATIENCE_S) - time.monotonic()):
+            if self.trouble is not None:
+                self.write()
+            if self.trouble is None:
+                return
+
+    def _take(self, found: RunStatus | None) -> RunStatus:
+        """The status with which this job begins. It claims a run that no job of our batch has had."""
+        handed_back_by = found.handed_back_by if found and found.plan == self._plan else None
+        is_new = found is None or (found.plan < self._plan and found.state != "completed")
+        if found and not is_new and (handed_back_by is None or handed_back_by >= self._context.batch.number):
+            return found
+        owner = disk.insist(lambda: self.record.claim(self._plan, self._task.job_id, handed_back_by))
+        past = found or RunStatus(FORMAT, "pending", self._plan, owner, owner, [])
+        return replace(past, state="pending", plan=self._plan, job_id=owner, reason="", handed_back_by=None)
 
     def _is_resumed_elsewhere(self) -> bool:
         with contextlib.suppress(DamagedRecord, OSError):

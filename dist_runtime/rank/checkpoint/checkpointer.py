@@ -73,7 +73,7 @@ class Checkpointer:
         self._steps = 0
         self._last_step: int | None = None  # known inside steps()
         self._has_begun = False
-        self._restored: Restored | None = None  # until steps() has got to its step
+        self._restored: Restored | None = None  # until a loop has got to its step
 
     def restore(self) -> int:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
@@ -149,6 +149,7 @@ class Checkpointer:
         if self._restored is not None and 0 < self._restored.step == first <= n:
             # Again, as the app may have drawn from it since, such as by building another model.
             self._apply_random_state(self._restored)
+            self._apply_modes(self._restored)
             self._restored = None
         for step in range(first, n):
             self._last_step = n
@@ -167,6 +168,9 @@ class Checkpointer:
 
     def _run_epochs(self, loader: Iterable[T], n: int) -> Iterator[tuple[int, Batches[T]]]:
         first = self._steps
+        if self._restored is not None and self._restored.step == first:
+            self._apply_modes(self._restored)
+            self._restored = None
 
         def save_new_steps() -> None:
             if self._steps > first:
@@ -202,6 +206,11 @@ class Checkpointer:
     def _apply_random_state(self, restored: Restored) -> None:
         if restored.random_state is not None and self._manager.run.is_newest_restored(restored.saved_at):
             randomness.apply(restored.random_state, self._runtime.devices)
+
+    def _apply_modes(self, restored: Restored) -> None:
+        """Only as a loop goes on. `restore()` alone leaves them, for an evaluation that has set its own."""
+        if restored.is_of_this_run:
+            self._state.entries.set_modes(restored.modes)
 
     def _begin_afresh(self) -> None:
         def refuse_checkpoints(_: object) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import integrity
 from dist_runtime.rank.checkpoint.integrity import Damaged
+from dist_runtime.system import files
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +27,7 @@ class CheckpointDirectory:
     path: Path
 
     def newest_first(self) -> list[Path]:
-        try:
-            # glob would take a folder that cannot be read for an empty one.
-            names = integrity.patiently(lambda: os.listdir(self.path))
-        except FileNotFoundError:
-            return []
+        names = files.names_in(self.path)  # glob would take a folder that cannot be read for an empty one
         found = [self.path / name for name in names if _COMMITTED.fullmatch(name)]
         return sorted(found, key=_order, reverse=True)
 

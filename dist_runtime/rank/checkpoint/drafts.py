@@ -13,7 +13,7 @@ from dist_runtime.rank import hydra_run, warnings
 from dist_runtime.rank.checkpoint import integrity
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
-from dist_runtime.system import files
+from dist_runtime.system import disk, files
 
 
 class Written(Struct, frozen=True):
@@ -47,6 +47,8 @@ class Draft:
 
     def make(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        if self.save.has_collectives:  # an error in such a write cannot be shared, and so not be outlasted
+            disk.probe(self.path)
 
     def seal(self, written: list[Written]) -> Path:
         """Add the files that rank 0 writes last. Returns the name that the checkpoint will have."""
@@ -88,19 +90,21 @@ class Draft:
 def write_and_commit(drafts: Sequence[Draft], collective: StoreCollective) -> None:
     """Write checkpoints that belong together. None is committed before all are written."""
     doing = f"Saving step {drafts[0].step} in {drafts[0].directory.path}"
+    has_collectives = any(draft.save.has_collectives for draft in drafts)
 
     def make() -> None:
         for draft in drafts:
             draft.make()
 
     def write() -> list[Written]:
-        make()
+        if not has_collectives:
+            make()
         return [draft.save.write(draft.path) for draft in drafts]
 
     def commit(reports: list[Any]) -> None:
         _commit(drafts, convert(reports, list[list[Written]]))
 
-    if not any(draft.save.has_collectives for draft in drafts):
+    if not has_collectives:
         collective.together(doing, write, commit, type(None))
         return
     collective.together(doing, make, lambda _: None, type(None))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from dist_runtime.rank.checkpoint import loaders, plain, serialisation
@@ -22,6 +23,8 @@ from dist_runtime.rank.checkpoint.shared import (
 )
 
 LOOSE = ":parameters"  # after an optimizer's name, the entry that we add for its loose parameters
+
+_STATE_DICTS = ({"state", "param_groups"}, {"last_epoch", "_last_lr"})
 
 
 @dataclass(frozen=True)
@@ -111,16 +114,45 @@ class Entries:
     def identities(self) -> frozenset[int]:
         """The ids by which two Checkpointers are seen to save the same things, through any wrapper."""
         others = (own.value for name, own in self.own.items() if name not in self.modules)
-        modules = (each for module in self.modules.values() for each in module.submodules().values())
-        return frozenset(map(id, [*others, *self.optimizers.values(), *modules]))
+        return frozenset(map(id, [*others, *self.optimizers.values(), *self.submodules().values()]))
 
-    def keep_plain_state(self) -> Callable[[], None]:
-        """Copy the dicts, tensors and other plain entries. Returns a function that puts the copies back."""
-        kept = [(own, copy.deepcopy(own.capture())) for own in self.own.values() if plain.is_plain(own.value)]
+    def modes(self) -> dict[str, bool]:
+        """Whether each module and submodule is in training mode."""
+        return {name: module.training for name, module in self.submodules().items()}
+
+    def set_modes(self, modes: Mapping[str, bool]) -> None:
+        for name, module in self.submodules().items():
+            module.training = modes.get(name, module.training)
+
+    def submodules(self) -> dict[str, nn.Module]:
+        return {
+            f"{name}.{prefix}": submodule
+            for name, module in self.modules.items()
+            for prefix, submodule in module.submodules().items()
+        }
+
+    def keep_light_state(self) -> Callable[[], None]:
+        """Copy the plain entries, the schedulers and the optimizers' numbers, such as learning rates.
+
+        Returns a function that puts the copies back.
+        """
+        light = (
+            own
+            for own in self.own.values()
+            if plain.is_plain(own.value) or isinstance(own.value, LRScheduler)
+        )
+        kept = [(own, copy.deepcopy(own.capture())) for own in light]
+        groups = [
+            (group, {key: value for key, value in group.items() if isinstance(value, float | tuple)})
+            for optimizer in self.optimizers.values()
+            for group in optimizer.param_groups
+        ]
 
         def put_back() -> None:
             for own, state in kept:
                 own.apply(state)
+            for group, numbers in groups:
+                group.update(numbers)
 
         return put_back
 
@@ -161,6 +193,8 @@ def _check(name: str, value: Any) -> None:
 def _why_not_restorable(value: object) -> str:
     if loaders.is_stateful(value) or isinstance(value, torch.Tensor):
         return ""
+    if isinstance(value, dict) and any(marks <= value.keys() for marks in _STATE_DICTS):
+        return "is a copy of an optimizer's or a scheduler's state. Pass the object, not its state_dict()."
     if plain.is_plain(value):
         inner = plain.find_live_object(value)
         return (

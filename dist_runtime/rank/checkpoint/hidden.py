@@ -3,7 +3,6 @@
 from typing import Any
 
 import msgspec
-from torch import nn
 
 from dist_runtime.compat import ddp, fsdp
 from dist_runtime.rank import warnings
@@ -20,7 +19,7 @@ def watch(world_size: int) -> None:
 
 def capture(entries: Entries) -> dict[str, Any]:
     """That state, as data that pickles."""
-    parameters, modules = entries.parameters(), _modules(entries)
+    parameters, modules = entries.parameters(), entries.submodules()
     return {
         "gradients": gradients.capture(parameters),
         "fsdp": fsdp.capture(modules.values(), parameters),
@@ -31,7 +30,7 @@ def capture(entries: Entries) -> dict[str, Any]:
 
 def apply(entries: Entries, saved: dict[str, Any]) -> None:
     """Put back what `capture` returned."""
-    parameters, modules = entries.parameters(), _modules(entries)
+    parameters, modules = entries.parameters(), entries.submodules()
     gradients.apply(parameters, saved["gradients"])
     fsdp.apply(modules.values(), parameters, saved["fsdp"])
     ddp.apply(parameters, msgspec.convert(saved["ddp"], dict[str, ddp.Saved]))
@@ -41,11 +40,3 @@ def apply(entries: Entries, saved: dict[str, Any]) -> None:
 def has_gradients(saved: dict[str, Any]) -> bool:
     """Whether it was saved in the middle of an accumulation."""
     return bool(saved["fsdp"]) or any(each is not None for each in saved["gradients"].values())
-
-
-def _modules(entries: Entries) -> dict[str, nn.Module]:
-    return {
-        f"{name}.{prefix}": submodule
-        for name, module in entries.modules.items()
-        for prefix, submodule in module.submodules().items()
-    }

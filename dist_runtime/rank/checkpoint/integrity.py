@@ -3,26 +3,18 @@
 Only a file that is missing, short or wrong is damage. Any other error says nothing about the checkpoint.
 """
 
-import errno
 import os
-import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import Struct
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.system import files
-
-T = TypeVar("T")
+from dist_runtime.system import disk, files
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-
-_PASSING = (errno.ESTALE, errno.EIO)
-_PAUSES_S = (0.1, 0.5, 2)
 
 
 class Manifest(Struct, frozen=True):
@@ -42,22 +34,10 @@ class Damaged(Exception):
     """A file of this checkpoint is missing, short or wrong. An older checkpoint may be whole."""
 
 
-def patiently(read: Callable[[], T]) -> T:
-    """Call `read`, and again if it raises an error that a network file system gives in passing."""
-    for pause_s in _PAUSES_S:
-        try:
-            return read()
-        except OSError as error:
-            if error.errno not in _PASSING:
-                raise
-        time.sleep(pause_s)
-    return read()
-
-
 def read_manifest(checkpoint: Path) -> Manifest:
     """Read a checkpoint's manifest. Raises Damaged if it is missing or garbled."""
     try:
-        return patiently(lambda: files.read_versioned(checkpoint / MANIFEST, Manifest, FORMAT))
+        return files.read_versioned(checkpoint / MANIFEST, Manifest, FORMAT)
     except files.NewerFormat as error:
         raise CheckpointError(str(error)) from None
     except (FileNotFoundError, files.DamagedRecord) as error:
@@ -86,9 +66,9 @@ def size(path: Path) -> int:
 def _check_file(checkpoint: Path, name: str, manifest: Manifest) -> None:
     path = checkpoint / name
     try:
-        if (found := patiently(lambda: size(path))) != manifest.sizes[name]:
+        if (found := disk.reread(lambda: size(path))) != manifest.sizes[name]:
             raise Damaged(f"{name} has {found} of its {manifest.sizes[name]} bytes")
-        if name in manifest.checksums and patiently(lambda: _checksum(path)) != manifest.checksums[name]:
+        if name in manifest.checksums and disk.reread(lambda: _checksum(path)) != manifest.checksums[name]:
             raise Damaged(f"{name} fails its checksum")
     except FileNotFoundError:
         raise Damaged(f"{name} is missing") from None

@@ -7,6 +7,7 @@ that they hand it.
 import contextlib
 import functools
 import logging
+import math
 import time
 import uuid
 import weakref
@@ -27,9 +28,12 @@ from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.drafts import Draft, Save
 from dist_runtime.rank.checkpoint.trainings import Training
 from dist_runtime.rank.checkpoint.trigger import SaveTrigger
-from dist_runtime.system import files
+from dist_runtime.system import disk, files
 
 log = logging.getLogger(__name__)
+
+_RETRY_S = 2  # after a save that the disk has refused, if training waits for it
+_RETRY_LATER_S = 10  # and if it goes on
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ class CheckpointManager:
     ) -> None:
         self._keep, self._subject = options.keep, subject
         self._gpus = [device for device in devices if device.type == "cuda"]
-        self.collective = StoreCollective(*stores.of_this_run("checkpoints"))
+        self.collective = StoreCollective(
+            *stores.of_this_run("checkpoints"), patience_s=disk.PATIENCE_S if link.current() else 0
+        )
         self._trigger = SaveTrigger(options.every_steps, options.every_s, has_timer=self.collective.rank == 0)
         if supervisor := link.current():
             supervisor.send(Listening(can_resume=True))
@@ -155,6 +161,9 @@ class CheckpointManager:
             progress.own.beat(self.run.total)
             if self._tracer is not None:
                 self._trace(self._tracer)
+        # The check must also try what follows the loop, which a run that may yet finish goes on to.
+        if self._tracer and self._tracer.has_asked_to_stop and self.training.saved_step == step:
+            self.stop()
 
     def save(self, step: int) -> None:
         """Save this step and those that belong with it, and return once they are committed."""
@@ -164,16 +173,16 @@ class CheckpointManager:
         # One that never steps may be saved in the middle of the others' steps.
         self._await_companions()
         companions = self.run.companions(self.training) if self.training.has_stepped else []
-        self._save([self.training, *companions], may_use_background=False)
+        self._save_now([self.training, *companions])
 
     def await_writes(self) -> None:
         """Wait for the saves in the background. Raises CheckpointError if ours has failed."""
         writers.wait_for_all()
         error, self._error = self._error, None
-        if isinstance(error, CheckpointError):
-            raise error
-        if error is not None:
+        if error is not None and not isinstance(error, CheckpointError):
             raise CheckpointError(str(error)) from error
+        if error is not None and not error.may_pass:
+            raise error
 
     def _trace(self, tracer: tracing.Tracer) -> None:
         tracer.note(self.run.total, self._subject.observe(), self.run.members.index(self.training))
@@ -218,7 +227,24 @@ class CheckpointManager:
                 self.await_writes()
             except CheckpointError:
                 log.warning("Trying once more, since the run is stopping")
-        self._save(chosen, may_use_background=not run.must_stop)
+            self._save_now(chosen)
+            return
+        try:
+            self._save(chosen, may_use_background=True)
+        except CheckpointError as error:
+            if not error.may_pass:
+                raise
+
+    def _save_now(self, chosen: list[Training]) -> None:
+        """Save in the foreground, and wait for a disk that refuses."""
+        while True:
+            try:
+                return self._save(chosen, may_use_background=False)
+            except CheckpointError as error:
+                if not error.may_pass:
+                    raise
+            with progress.own.busy():
+                time.sleep(_RETRY_S)
 
     def _save(self, chosen: list[Training], may_use_background: bool) -> None:
         asked = time.monotonic()
@@ -265,7 +291,8 @@ class CheckpointManager:
         try:
             write(stall_s)
         except Exception as error:
-            log.error("%s", error)  # now, for there may be no further save to raise it from
+            if not getattr(error, "may_pass", False):
+                log.error("%s", error)  # now, for there may be no further save to raise it from
             self._error = error
 
     def _write(
@@ -278,17 +305,19 @@ class CheckpointManager:
     ) -> None:
         try:
             drafts.write_and_commit(prepared, self.collective)
-        except CheckpointError:
+        except CheckpointError as error:
+            if error.may_pass and self.collective.rank == 0:
+                log.warning("%s. It will be tried again", error)
             for manager in managers:
                 manager.training.saved_step = -1
+                manager._trigger.set_timer(at_most_s=_RETRY_LATER_S if error.may_pass else math.inf)
                 if self.collective.rank == 0:
                     manager.directory.sweep_up()  # a full disk needs the room back
             raise
-        finally:
-            total_s = time.monotonic() - started
-            for manager in managers:
-                manager._trigger.set_timer(total_s if stall_s is None else stall_s, total_s)
+        self.collective.renew_patience()
+        total_s = time.monotonic() - started
         for manager in managers:
+            manager._trigger.set_timer(total_s if stall_s is None else stall_s, total_s)
             manager.keeps_older = False
         self._report_commit(run_step, total_s)
 

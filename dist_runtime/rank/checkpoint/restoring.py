@@ -24,6 +24,7 @@ from dist_runtime.rank.checkpoint.integrity import Damaged
 from dist_runtime.rank.checkpoint.saving import SHARED_FILE, rank_file
 from dist_runtime.rank.checkpoint.shared import Shared, Stored, Tensors
 from dist_runtime.rank.checkpoint.state import LoopState
+from dist_runtime.system import disk
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Restored:
     step: int
     place: dict[str, Any]  # in the epoch loop
     random_state: dict[str, Any] | None  # None if the number of ranks has changed
+    modes: dict[str, bool]  # training or evaluation, by module
     saved_at: float
     is_saved_by_hand: bool  # by a Checkpointer that has never stepped
     is_of_this_run: bool
@@ -84,7 +86,7 @@ class Restorer:
             )
 
         return on_all(lambda: integrity.check(checkpoint, rank, world_size)) or on_all(
-            lambda: integrity.patiently(load)
+            lambda: disk.reread(load)
         )
 
 
@@ -139,6 +141,7 @@ class _Reader:
             step=self._manifest.step,
             place=loop["place"],
             random_state=loop["random"] if self._is_same_world else None,
+            modes=loop.get("modes", {}),
             saved_at=loop.get("saved_at", 0),
             is_saved_by_hand=loop.get("by_hand", self._manifest.step == 0),
             is_of_this_run=self._manifest.run == str(run) or self._path.is_relative_to(run),

@@ -31,7 +31,7 @@ class LoopState:
     def __init__(self, entries: Entries, runtime: Runtime, background: bool | None) -> None:
         self.entries, self._runtime, self._background = entries, runtime, background
         self.devices = usable_devices(runtime.devices, runtime.local_world_size)
-        self.epochs = Epochs(runtime.devices, entries.keep_plain_state)
+        self.epochs = Epochs(runtime.devices, entries.keep_light_state)
         self.structure: Structure
         self.is_saved_by_hand = False
         self._buffer = HostBuffer()
@@ -75,6 +75,7 @@ class LoopState:
             "place": self.epochs.capture(is_unwinding=sys.exc_info()[1] is not None),
             "random": randomness.capture(runtime.devices) if has_random_state else None,
             "saved_at": time.time(),
+            "modes": self.entries.modes(),
             "by_hand": self.is_saved_by_hand,
         }
         gpus = sum(device.type == "cuda" for device in self.devices)

@@ -31,6 +31,7 @@ class Tracer:
         self._supervisor, self._steps = supervisor, check.steps
         self._path = assignment.record.run(assignment.run.index).trace_file(assignment.rank)
         self._restart_after = next(iter(check.restarts_after[assignment.attempt :]), None)
+        self.has_asked_to_stop = False
         self._first = min(trace.read(self._path), default=None)
 
     def note(self, step: int, observation: Observation, training: int) -> None:
@@ -49,7 +50,7 @@ class Tracer:
         random = digests.combine(list(digests.of_state("", randomness.capture(gpus))))
         trace.append(self._path, trace.Step(step, state, random, observation.epoch))
         if self._restart_after is not None and step >= self._restart_after:
-            self._restart_after = None
+            self._restart_after, self.has_asked_to_stop = None, True
             self._supervisor.send(Rehearsing())
             stopping.listen().want_stop()
 

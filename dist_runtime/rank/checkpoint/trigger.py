@@ -56,10 +56,11 @@ class SaveTrigger:
     def hold_timer(self) -> None:
         self._due_at = math.inf
 
-    def set_timer(self, stall_s: float = 0, total_s: float = 0) -> None:
+    def set_timer(self, stall_s: float = 0, total_s: float = 0, at_most_s: float = math.inf) -> None:
         """Start the wait for the next timed save, given the costs of the last."""
         if self._has_timer:
-            self._due_at = time.monotonic() + interval_s(self._every_steps, self._every_s, stall_s, total_s)
+            wait_s = interval_s(self._every_steps, self._every_s, stall_s, total_s)
+            self._due_at = time.monotonic() + min(wait_s, at_most_s)
 
     def _count_from(self, step: int) -> None:
         # Not a test for a multiple: a trainer with two optimizers counts two steps at a time.

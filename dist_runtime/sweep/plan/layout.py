@@ -10,6 +10,8 @@ from dist_runtime.sweep.plan.settings import Settings
 
 MAX_RANKS_PER_NODE = 1024
 
+_PART_OF_A_GPU = re.compile(r"(^|[,/])(shard|mps)(:|,|$)")
+
 
 def plan_layout(settings: Settings) -> Layout:
     """The layout that the launcher keys ask for. Raises UsageError if they contradict each other."""
@@ -86,12 +88,13 @@ def gres_gpus(gres: str | None) -> int:
 def _tasks_and_gpus(settings: Settings) -> tuple[int, int]:
     tasks, per_task = settings.tasks_per_node, settings.gpus_per_task
     from_gres = gres_gpus(settings.gres)
-    if from_gres and settings.gpus_per_node not in (None, from_gres):
+    if from_gres and settings.gpus_per_node not in (None, 0, from_gres):
         raise UsageError(
             f"hydra.launcher.gpus_per_node={settings.gpus_per_node} contradicts gres={settings.gres}. "
             "Set only one of them."
         )
-    gpus = from_gres or settings.gpus_per_node or 0
+    has_part_of_one = settings.device != "cpu" and _PART_OF_A_GPU.search(settings.gres or "") is not None
+    gpus = from_gres or settings.gpus_per_node or int(has_part_of_one)
     if not per_task:
         return tasks, gpus
     if not gpus:

@@ -12,6 +12,7 @@ from dist_runtime.system import files
 from dist_runtime.system.files import DamagedRecord
 
 _CURE = "Set hydra.sweep.dir to a new folder (the default has ${now:...} in it), or move the old one away."
+_LONGEST_NAME = 255
 _OURS = {folder.RECORD_NAME, ".submitit", ".hydra", "multirun.yaml"}
 
 
@@ -33,7 +34,7 @@ def claim_folder(record: SweepRecord, older_id: str | None) -> None:
         if older_id is not None:
             # The name is taken if another sweep was quicker, and then this fails.
             record.path.rename(record.path.with_name(f"{folder.RECORD_NAME}-{older_id}"))
-        record.path.mkdir(parents=True)
+        record.create()
     except OSError as error:
         if record.path.exists():
             raise _in_use(record) from None
@@ -54,6 +55,16 @@ def check_run_folders(sweep: Sweep, groups: list[Group], taken: dict[Path, int])
         if found := next(_outputs(path), None):
             raise UsageError(f"The folder of run {run.index} is already in use: it holds {found}. {_CURE}")
     return taken
+
+
+def why_not_makeable(path: Path) -> str:
+    """What would keep this folder from being made, as far as this machine can tell."""
+    if any(len(os.fsencode(part)) > _LONGEST_NAME for part in path.parts):
+        return f"a name in it is longer than {_LONGEST_NAME} bytes. Shorten hydra.sweep.subdir"
+    existing = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not existing.is_dir():
+        return f"{existing} is not a folder"
+    return "" if os.access(existing, os.W_OK | os.X_OK) else f"{existing} cannot be written"
 
 
 def _in_use(record: SweepRecord) -> UsageError:

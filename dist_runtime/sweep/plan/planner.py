@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import JOB_ID_MARK, CachedValue, Group, Run
+from dist_runtime.sweep.plan import presets
 
 # What Python, torch and their libraries read before Hydra would apply `env_set`. The rest of it stays
 # out of the record, since it may hold secrets.
@@ -25,7 +26,7 @@ _READ_AT_STARTUP = re.compile(
     "PYTHON|LD_|OMP_|MKL_|OPENBLAS_|KMP_|CUDA_|CUBLAS_|HIP_|ROCR_|NCCL_|GLOO_|TORCH|PYTORCH_|TRITON_"
 )
 _SAME_FOR_ALL_RUNS = re.compile(
-    r"\$\{(now:[^${}]*|oc\.env:[^${}]*|hydra[.:](sweep\.dir|job\.name|job\.id|runtime\.cwd))\}"
+    r"\$\{((now|oc\.env|oc\.decode):[^${}]*|hydra[.:](sweep\.dir|job\.name|job\.id|runtime\.cwd))\}"
 )
 _NUMBER, _NUMBER_MARK = "${hydra.job.num}", "@JOB_NUM@"
 
@@ -66,6 +67,7 @@ class Planner:
 
     def compose(self, overrides: Sequence[str], index: int) -> DictConfig:
         config = self._loader.load_sweep_config(self._master, list(overrides))
+        presets.complete(config)
         with open_dict(config.hydra.job):
             config.hydra.job.id = JOB_ID_MARK
             config.hydra.job.num = index
@@ -111,7 +113,10 @@ def _varies(config: DictConfig) -> bool:
         subdir,
         *map(hydra["job"].get, ("name", "env_set", "chdir")),
     ]
-    return "${" in _SAME_FOR_ALL_RUNS.sub("", repr(read))
+    text = repr(read)
+    while _SAME_FOR_ALL_RUNS.search(text):  # from the inside out
+        text = _SAME_FOR_ALL_RUNS.sub("", text)
+    return "${" in text
 
 
 def _read(config: DictConfig, overrides: Sequence[str], index: int) -> PlannedRun:

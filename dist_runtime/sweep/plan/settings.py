@@ -1,6 +1,6 @@
 """The keys under `hydra.launcher`. docs/launcher.md explains each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
@@ -8,7 +8,7 @@ from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 
 @dataclass
 class Settings(SlurmQueueConf):
-    """The stock launcher's keys, and ours."""
+    """The stock launcher's keys and ours, once `validation` has read them."""
 
     # Layout
     ranks_per_node: int | None = None
@@ -47,3 +47,14 @@ class Settings(SlurmQueueConf):
     use_srun: bool = True
     python: str | None = None
     teardown: list[str] | None = None
+
+
+@dataclass
+class Keys(Settings):
+    """The keys as users may write them. Two defaults give way to sbatch's variables, as a null does."""
+
+    timeout_min: Any = "${oc.decode:${oc.env:SBATCH_TIMELIMIT,60}}"
+    name: str = "${oc.env:SBATCH_JOB_NAME,${hydra.job.name}}"
+    gpus_per_node: Any = None
+    gpus_per_task: Any = None
+    additional_parameters: dict[str, Any] | None = field(default_factory=dict)  # type: ignore[assignment]

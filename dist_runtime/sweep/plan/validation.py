@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from dist_runtime.errors import UsageError
+from dist_runtime.sweep.plan import sbatch_options
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.system.hostlist import expand_hosts
 
@@ -22,29 +23,16 @@ _MOST_CHECKED_STEPS = 10_000
 _BINDING = re.compile(r"(?i)(cpu|mem)[-_]bind|\b(numactl|taskset|hwloc-bind)\b")
 _MEMORY = ("mem", "mem_per_cpu", "mem_per_gpu")
 
-# sbatch options that shape the layout. Given in additional_parameters, they count as these keys.
-_SHAPING = {
-    "nodes": "nodes",
-    "ntasks-per-node": "tasks_per_node",
-    "cpus-per-task": "cpus_per_task",
-    "cpus-per-gpu": "cpus_per_gpu",
-    "gpus-per-node": "gpus_per_node",
-    "gpus-per-task": "gpus_per_task",
-}
-_RESERVED = {
-    "array": "the sweep is the array; see array_parallelism",
-    "wrap": "see setup and teardown",
-    "ntasks": "set nodes and tasks_per_node",
-    "gpus": "set nodes and gpus_per_node, or gres=gpu:TYPE:N for a type",
-}
 
+def parse_settings(keys: dict[str, Any], env: Mapping[str, str] | None = None) -> Settings:
+    """Check the launcher keys, with what the `SBATCH_*` variables in `env` add to them.
 
-def parse_settings(keys: dict[str, Any]) -> Settings:
-    """Check the launcher keys. Raises UsageError with the key, the cause and the cure."""
+    Raises UsageError with the key, the cause and the cure.
+    """
     if problem := next(filter(None, map(why_unknown, keys)), None):
         raise UsageError(problem)
     try:
-        settings = msgspec.convert(_fold_in_shaping_options(keys), Settings, strict=False)
+        settings = msgspec.convert(sbatch_options.as_keys(keys, env or {}), Settings, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(
             f"{str(error).replace('$.', 'hydra.launcher.')}. Give a value of that type."
@@ -114,40 +102,6 @@ def has_own_binding(settings: Settings, env: Mapping[str, str]) -> bool:
     inherited = [] if "SLURM_JOB_ID" in env else [name for name in env if name.startswith("SLURM_")]
     words = [*(settings.srun_args or []), *(settings.setup or []), settings.python or "", *inherited]
     return any(_BINDING.search(word) for word in [*words, *settings.additional_parameters])
-
-
-def _fold_in_shaping_options(keys: dict[str, Any]) -> dict[str, Any]:
-    folded, options = dict(keys), dict[str, object]()
-    for name, value in (keys.get("additional_parameters") or {}).items():
-        option = str(name).replace("_", "-").lstrip("-")
-        if not re.fullmatch(r"[a-z][a-z0-9-]*", option):
-            raise UsageError(
-                f"{name!r} in additional_parameters is no sbatch option. Use a long name, like mail-type."
-            )
-        if value is None:  # it removes the option, whatever would set it
-            options[option] = None
-        elif option in _RESERVED:
-            raise UsageError(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
-        elif option == "gpus-per-node" and ":" in str(value):
-            folded["gres"] = ",".join(filter(None, [folded.get("gres"), f"gpu:{value}"]))
-        elif option in _SHAPING:
-            folded[_SHAPING[option]] = value
-        elif option in ("gres", "mem", "mem-per-cpu", "mem-per-gpu", "nodelist", "exclude"):
-            if option == "mem":
-                folded["mem_gb"] = None
-            folded[option.replace("-", "_")] = str(value)
-        else:
-            options[option] = value
-    # Hydra 1.4's stock config allows null here.
-    return {
-        **folded,
-        "tasks_per_node": _or_one(folded.get("tasks_per_node")),
-        "additional_parameters": options,
-    }
-
-
-def _or_one(value: object) -> object:
-    return 1 if value is None else value
 
 
 def _check_memory(settings: Settings) -> None:

@@ -21,6 +21,11 @@ class Difference:
     random_state_differs: bool = False
 
 
+def has_ended(trace: Trace) -> bool:
+    """Whether the app got to its end within the steps that were asked for."""
+    return not any(step.is_past_the_end for step in trace.values())
+
+
 def epoch_ends(trace: Trace) -> list[int]:
     """The last steps of the epochs that another one follows."""
     steps = _steps(trace)
@@ -28,9 +33,9 @@ def epoch_ends(trace: Trace) -> list[int]:
 
 
 def choose_restarts(trace: Trace) -> list[int]:
-    """The first step, the middle and the end of the first epoch, and a step in each later third.
+    """The first step, the middle and the end of the first epoch, and two late steps in a row.
 
-    Never the last, after which nothing would be left to compare.
+    The last one too if the app ends there, to try what follows its loop.
     """
     numbers = [step.number for step in _steps(trace)][:-1]
     if not numbers:
@@ -40,7 +45,8 @@ def choose_restarts(trace: Trace) -> list[int]:
     # Late in the run, a restart has the most to lose. Two in a row meet both halves of an alternation.
     wanted = [first, *ends[:1], (first + (ends[0] if ends else last)) // 2, last - (last - first) // 8]
     wanted.append(wanted[-1] - 1)
-    return sorted({min(numbers, key=lambda number: abs(number - step)) for step in wanted})
+    chosen = {min(numbers, key=lambda number: abs(number - step)) for step in wanted}
+    return sorted(chosen | ({max(trace)} if has_ended(trace) else set()))
 
 
 def first_difference(one: Trace, other: Trace, rank: int) -> Difference | None:
@@ -61,22 +67,26 @@ def first_difference(one: Trace, other: Trace, rank: int) -> Difference | None:
     return None
 
 
-def likely_causes(difference: Difference, restarts: Sequence[int], ends: Sequence[int]) -> list[str]:
+def likely_causes(difference: Difference, restarts: Sequence[int], trace: Trace) -> list[str]:
     """What an app most often does to differ in this way, the likeliest first."""
     causes = [
         "a variable that lives from step to step but is not in the Checkpointer's state, such as a counter, "
         "a running sum or a scheduler. Put it there; numbers go into a dict",
         "a random generator of the app's own. Put it into the state",
         "a change that is made once, as in `if epoch == 1: unfreeze()`. Write it as `if epoch >= 1`",
-        "`enumerate(batches)`, which counts from 0 again on resuming. Use `enumerate(batches, "
-        "batches.start)`",
+        "a `break`, or other work, after the call of step(). Put it before that call, or at the next turn's "
+        "top",
         "a loader that the app iterates or prefetches by itself. Pass it to epochs()",
     ]
+    if any(step.epoch is not None for step in trace.values()):
+        causes.append(
+            "`enumerate(batches)`, which starts again from 0. Use `enumerate(batches, batches.start)`"
+        )
     if difference.random_state_differs:
         causes.insert(
             0, "random numbers that are drawn, or a seed that is set, between restore() and the step"
         )
-    if last_restart(difference, restarts) in ends:
+    if last_restart(difference, restarts) in epoch_ends(trace):
         causes.insert(0, "code before or after an epoch's inner loop, which runs again for a resumed epoch")
     return causes
 

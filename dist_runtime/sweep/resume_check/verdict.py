@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from dist_runtime.sweep.resume_check import comparison
 from dist_runtime.sweep.resume_check.comparison import Difference, Trace
 
+_SAME_VALUE = "It also returns the same value."
+_ONLY_THE_STATE = (
+    "No return value could be compared, so what is outside the state and does not act on it, such as an "
+    "average of the weights, was not checked."
+)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -42,14 +48,17 @@ def judge(run: Callable[[list[int]], Outcome]) -> Verdict:
     if restarted.failure and difference is None:
         return Verdict(False, f"The app does not resume: it fails after a restart. {restarted.failure}")
     if difference is None and unbroken.result == restarted.result:
-        return Verdict(True, _exact(trace, restarts, ends))
+        return Verdict(
+            True,
+            f"{_exact(trace, restarts, ends)} {_ONLY_THE_STATE if unbroken.result is None else _SAME_VALUE}",
+        )
     again = run([])
     if again.failure:
         return Verdict(False, f"The app fails now and then even without a restart: {again.failure}")
     if unsteady := _compare(unbroken, again):
         return Verdict(False, _not_deterministic(unsteady))
     if difference is not None:
-        return Verdict(False, _inexact(difference, restarts, ends))
+        return Verdict(False, _inexact(difference, restarts, trace))
     if unbroken.result != again.result:
         remark = "Its return value was not compared, since that differs even between two unbroken runs."
         return Verdict(True, f"{_exact(trace, restarts, ends)} {remark}")
@@ -71,7 +80,7 @@ def _compare(one: Outcome, other: Outcome) -> Difference | None:
 
 def _exact(trace: Trace, restarts: list[int], ends: list[int]) -> str:
     steps = [step for step in trace.values() if not step.is_past_the_end]
-    has_ended = len(steps) == len(trace)
+    has_ended = comparison.has_ended(trace)
     text = (
         f"The app resumes exactly: with restarts after step{'s' * (len(restarts) > 1)} "
         f"{', '.join(map(str, restarts))}, its state is that of an unbroken run at each of "
@@ -90,9 +99,9 @@ def _not_deterministic(difference: Difference) -> str:
     )
 
 
-def _inexact(difference: Difference, restarts: list[int], ends: list[int]) -> str:
+def _inexact(difference: Difference, restarts: list[int], trace: Trace) -> str:
     restart = comparison.last_restart(difference, restarts)
-    causes = "".join(f"\n  - {cause}" for cause in comparison.likely_causes(difference, restarts, ends))
+    causes = "".join(f"\n  - {cause}" for cause in comparison.likely_causes(difference, restarts, trace))
     after = "" if restart is None else f" The last restart before that was after step {restart}."
     return (
         "The app does not resume exactly. An unbroken run and a restarted one part at "

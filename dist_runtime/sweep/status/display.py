@@ -58,6 +58,16 @@ def warnings(views: Sequence[RunState]) -> list[str]:
     return [f"Warning in {_some_runs(names)}: {text}" for text, names in found.items()]
 
 
+def remarks(views: Sequence[RunState]) -> list[str]:
+    """What the user can do for the runs, each once."""
+    held = sorted({str(view.job_id) for view in views if view.is_held})
+    advice = {view.status.advice: None for view in views if view.status and view.status.advice}
+    return [
+        *advice,
+        *([f"To start the jobs that are held: scontrol release {','.join(held)}"] if held else []),
+    ]
+
+
 def _some_runs(names: list[str]) -> str:
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return f"{'runs' if names[1:] else 'run'} {', '.join(names[:5])}{more}"

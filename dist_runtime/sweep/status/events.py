@@ -38,7 +38,14 @@ class EventLog:
         if self._tells_restarts:
             yield from ((logging.WARNING, f"warning: {text}") for text in view.warnings if self._is_new(text))
             yield from self._of_attempts(view, before)
-        if view.state == "pending" and _NEVER_LIFTS.search(view.reason) and self._is_new(view.reason):
+        if view.status and view.status.advice and self._is_new(view.status.advice):
+            yield logging.WARNING, f"note: {view.status.advice}"
+        if (
+            view.state == "pending"
+            and not view.is_held
+            and _NEVER_LIFTS.search(view.reason)
+            and self._is_new(view.reason)
+        ):
             yield (
                 logging.WARNING,
                 f"is pending for {view.reason}, which waiting will not lift: scontrol show job {view.job_id}",

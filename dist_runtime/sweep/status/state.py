@@ -1,6 +1,10 @@
 """Where every run of a sweep stands: by its record, and by the scheduler for jobs that say nothing."""
 
 import contextlib
+import errno
+import functools
+import math
+import re
 import socket
 import time
 from collections.abc import Callable
@@ -8,17 +12,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.folder import RunRecord, SweepRecord
 from dist_runtime.record.plan import Author, Batch, Group, Plan, Run, Submission
 from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import Queued, Unreachable
 from dist_runtime.scheduler.logs import LogFolder
-from dist_runtime.system import files, processes
+from dist_runtime.system import disk, files, processes
 
 T = TypeVar("T")
 
 _LONGEST_SBATCH_S = 600
+_SEARCH_EVERY_S = 10
+_HELD_BY_SLURM = re.compile("failed.requeued.held|JobHoldMaxRequeue")
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class RunState:
     job_id: str | None = None
     status: RunStatus | None = None
     is_damaged: bool = False
+    is_held: bool = False  # by an accident that a release may get past
 
     @property
     def index(self) -> int:
@@ -92,6 +99,8 @@ class SweepState:
         self._placed: dict[int, RunState] = {}
         self._settled: dict[int, RunState] = {}
         self._attempts_when_asked: dict[int, int] = {}
+        self._seen_alive: dict[str, float] = {}
+        self._searches: dict[int, tuple[float, bool]] = {}  # for a batch's job: when, and if SLURM answered
 
     def group_of(self, view: RunState) -> Group:
         return self._groups[view.plan, view.index]
@@ -114,6 +123,8 @@ class SweepState:
                 if view.job_id and view.batch and view.submission and (view.is_live or about_all)
             }
             self.queue = self.scheduler.look(jobs) if jobs else {}
+            alive = (job_id for job_id, queued in (self.queue or {}).items() if not queued.is_over)
+            self._seen_alive |= dict.fromkeys(alive, time.time())
             self._attempts_when_asked = {view.index: len(view.attempts) for view in views}
         views = [self._judge(view, is_fresh=asking) if view.is_live else view for view in views]
         self._settled = {view.index: view for view in views if not view.is_live}
@@ -142,13 +153,17 @@ class SweepState:
         is_in_hand = _is_at_work(batch.author)
         path = self.record.submission_file(batch.number)
         sent = self._tolerating(path, lambda path: files.read(path, Submission))
-        if sent is None and not is_in_hand:
+        searched_at, was_answered = self._searches.get(batch.number, (-math.inf, False))
+        if sent is None and not is_in_hand and time.monotonic() - searched_at < _SEARCH_EVERY_S:
+            is_in_hand = not was_answered
+        elif sent is None and not is_in_hand:
             try:
                 sent = self.scheduler.find(
                     self.record.script_file(batch.number), batch.author.uid
                 ) or self._trace(batch)
             except Unreachable:
                 is_in_hand = True
+            self._searches[batch.number] = time.monotonic(), not is_in_hand
             if sent is not None:
                 self.problems.pop(path, None)
         if sent is not None or is_in_hand:
@@ -156,7 +171,8 @@ class SweepState:
 
     def _trace(self, batch: Batch) -> Submission | None:
         """Find a job that has left the queue, by the runs that it claimed."""
-        owners = (self.record.run(run.index).owner(batch.plan) for run in batch.runs)
+        records = (self.record.run(run.index) for run in batch.runs)
+        owners = (record.owner(batch.plan) for record in records if not _is_handed_back(record))
         return next((Submission(owner.partition("_")[0]) for owner in owners if owner), None)
 
     def _place(self) -> None:
@@ -189,12 +205,15 @@ class SweepState:
             is_cancelled = not (status and status.state == "completed") and record.is_cancelled(view.plan)
         except files.DamagedRecord as error:
             return replace(view, reason=str(error), is_damaged=True)
-        except OSError as error:  # NFS answers ESTALE for a file that is being replaced
+        except OSError as error:
             return replace(
                 view, reason=f"its record cannot be read just now: {error.strerror}", submission=None
             )
         view = replace(view, status=status)
-        if status is not None and (status.plan >= view.plan or status.state == "completed"):
+        if status is not None and status.plan == view.plan and status.handed_back_by is not None:
+            if view.batch is None or view.batch.number <= status.handed_back_by:
+                view = replace(view, reason=status.reason, batch=None, submission=None, job_id=None)
+        elif status is not None and (status.plan >= view.plan or status.state == "completed"):
             view = replace(view, state=status.state, reason=status.reason, job_id=status.job_id)
         return (
             replace(view, state="cancelled", reason="it was cancelled")
@@ -209,13 +228,38 @@ class SweepState:
         if queued is not None and not queued.is_over:
             is_outdated = len(view.attempts) != self._attempts_when_asked.get(view.index)
             return view if is_outdated else _waiting(view, queued)
+        if self._may_be_outdated(view, queued):
+            return replace(view, reason=f"job {view.job_id} has ended, and its record may not show yet")
         if not is_fresh:
             return view
         # Whatever a job that was over by then has written, we read now.
         again = self._read(self._placed[view.index])
         if not again.is_live or again.job_id != view.job_id or again.submission is None:
             return again
-        return _abandoned(again, queued, self.record.run(view.index).is_cancelled(view.plan))
+        ended = _abandoned(again, queued, self.record.run(view.index).is_cancelled(view.plan))
+        return (
+            replace(ended, reason=self._disk_trouble() + ended.reason) if ended.state == "failed" else ended
+        )
+
+    def _may_be_outdated(self, view: RunState, queued: Queued | None) -> bool:
+        """Whether a job has ended so lately that a cache may still hide what it wrote last."""
+        if view.job_id is None or view.batch is None or self.is_local:
+            return False
+        ended = (queued and queued.ended) or self._seen_alive.get(view.job_id, view.batch.author.at)
+        is_odd = queued is not None and queued.state == "COMPLETED"  # such a job has written its result
+        return time.time() - ended < disk.CACHE_S and (is_odd or self._has_caches)
+
+    @functools.cached_property
+    def _has_caches(self) -> bool:
+        return disk.may_show_stale_files(self.record.path)
+
+    def _disk_trouble(self) -> str:
+        try:
+            disk.probe(self.record.path)
+        except OSError as error:
+            if error.errno != errno.EACCES:  # it may be another user's sweep
+                return f"{self.record.sweep_dir} cannot be written ({error.strerror}), and "
+        return ""
 
     def _tolerating(self, path: Path, read: Callable[[Path], T]) -> T | None:
         self.problems.pop(path, None)
@@ -227,6 +271,12 @@ class SweepState:
         return None
 
 
+def _is_handed_back(record: RunRecord) -> bool:
+    with contextlib.suppress(files.DamagedRecord):
+        return (status := record.read_status()) is not None and status.handed_back_by is not None
+    return False
+
+
 def _is_at_work(author: Author) -> bool:
     if author.host == socket.gethostname():
         return processes.lives_since(author.pid, author.at)
@@ -236,6 +286,10 @@ def _is_at_work(author: Author) -> bool:
 def _waiting(view: RunState, queued: Queued) -> RunState:
     if view.is_damaged or queued.state != "PENDING" or not queued.reason:
         return view
+    is_successor = view.submission and str(view.job_id).partition("_")[0] != view.submission.id
+    if _HELD_BY_SLURM.search(queued.reason) or (is_successor and queued.reason == "JobHeldUser"):
+        reason = f"{queued.reason}; to start it: scontrol release {view.job_id}"
+        return replace(view, state="pending", reason=reason, is_held=True)
     return replace(view, state="pending", reason=queued.reason)
 
 

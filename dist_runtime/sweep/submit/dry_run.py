@@ -1,6 +1,8 @@
 """`dry_run=true`: what a sweep would do, and what can be known to go wrong, with nothing submitted."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig
@@ -9,23 +11,32 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code, Group, Run
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
+from dist_runtime.sweep.plan import output_dirs
 from dist_runtime.sweep.plan.planner import Planner, as_current
-from dist_runtime.sweep.plan.validation import parse_settings
 from dist_runtime.sweep.status.display import printable
 from dist_runtime.sweep.submit import submitter
 from dist_runtime.sweep.submit.targets import Target
 
 
-def rehearse(planner: Planner, target: Target, groups: list[Group], code: Code) -> None:
+def rehearse(
+    planner: Planner, target: Target, groups: list[Group], code: Code, folders: Mapping[Path, int]
+) -> None:
     """Print each run and script, and ask the scheduler about them. Raises UsageError if anything is wrong."""
-    problems, warnings = list[str](), list[str]()
+    problems = [
+        f"Run #{index}: its folder {path} cannot be made, since {why}"
+        for path, index in folders.items()
+        if (why := output_dirs.why_not_makeable(path))
+    ]
+    warnings = list[str]()
     for group in groups:
-        summary = target.shape(parse_settings(group.keys)).summary
+        summary = target.shape(target.settings(group.keys)).summary
         for run in group.runs:
             print(printable(f"Run #{run.index} ({' '.join(run.overrides)}): {summary}"))
             problems += [f"Run #{run.index}: {problem}" for problem in _config_problems(planner, run)]
         if script := submitter.prepare(target, group, code, jobs=len(group.runs)).script:
             print(f"\n{printable(script)}")
+            if variables := sorted(name for name in os.environ if name.startswith("SBATCH_")):
+                print(f"Where no key sets their options, these serve: {', '.join(variables)}")
             first_job = submitter.prepare(target, group, code)
             warnings += filter(None, [first_job.warning()])
             try:

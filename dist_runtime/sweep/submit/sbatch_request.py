@@ -3,15 +3,17 @@
 import os
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Layout
+from dist_runtime.scheduler import shell
 from dist_runtime.scheduler.logs import LogFolder
 from dist_runtime.scheduler.script import Directives, Request
-from dist_runtime.sweep.plan import validation
+from dist_runtime.sweep.plan import sbatch_options, validation
 from dist_runtime.sweep.plan.layout import gres_gpus
 from dist_runtime.sweep.plan.settings import Settings
 
@@ -28,13 +30,18 @@ class Place:
     record: SweepRecord
     cwd: str
     executable: str
+    batch: int = 0
+    is_wrapped: bool = False  # that Python is a script, as where a site keeps environments in containers
+    site_variables: Mapping[str, str] = field(default_factory=dict)  # the user's settings for SLURM
 
 
 def notice_s(settings: Settings) -> int:
     """`signal_delay_s`, cut down where it would take more than half of a short job."""
-    limit_s = settings.timeout_min * 60
-    is_known = limit_s > 0 and "time" not in settings.additional_parameters
-    return limit_s // 4 if is_known and settings.signal_delay_s > limit_s / 2 else settings.signal_delay_s
+    options = settings.additional_parameters
+    shortest = sbatch_options.minutes(options.get("time-min"))
+    if not isinstance(shortest, int):
+        shortest = 0 if "time" in options else settings.timeout_min
+    return shortest * 15 if 0 < shortest * 30 < settings.signal_delay_s else settings.signal_delay_s
 
 
 def make_request(
@@ -52,6 +59,7 @@ def make_request(
     # SLURM 22.05 and 23.02 do not hand the job's CPUs per task on to srun.
     cpus = [f"--cpus-per-task={directives['cpus-per-task']}"] if directives.get("cpus-per-task") else []
     shape = [f"--nodes={layout.nodes}", f"--ntasks={layout.tasks}", *cpus]
+    record, may_be_contained = place.record, settings.python or settings.srun_args or place.is_wrapped
     return Request(
         directives=directives,
         logs=log_folder(settings.submitit_folder, place.record.sweep_dir, Path(place.cwd)),
@@ -59,9 +67,15 @@ def make_request(
         stderr_to_stdout=settings.stderr_to_stdout,
         setup=settings.setup or [],
         teardown=settings.teardown or [],
-        srun_arguments=[*shape, *(settings.srun_args or [])] if settings.use_srun else None,
+        srun_arguments=shape if settings.use_srun else None,
+        users_srun_arguments=(settings.srun_args or []) if settings.use_srun else [],
         command=f"{settings.python or shlex.quote(place.executable)} {shlex.join(arguments)}",
-        relay_prefix=place.record.relay_dir("") if settings.python else None,
+        is_wrapped=bool(settings.python) or place.is_wrapped,
+        relay_prefix=record.relay_dir("") if may_be_contained else None,
+        cwd=place.cwd,
+        variables=place.site_variables,
+        hidden_variables=sbatch_options.variables_to_hide(settings.additional_parameters),
+        files=shell.Files(record.script_file(place.batch), record.failed_starts_dir, record.bad_nodes_dir),
     )
 
 
@@ -83,8 +97,8 @@ def log_folder(submitit_folder: str, sweep_dir: Path, cwd: Path) -> LogFolder:
 def _directives(settings: Settings, layout: Layout) -> Directives:
     # GPUs go per node, never per task: a rank that cannot see its peers' devices loses peer-to-peer.
     asks_per_node = (settings.gpus_per_node or settings.gpus_per_task) and not gres_gpus(settings.gres)
-    # SLURM's own default is one CPU per task, for all of its ranks to share.
-    one_per_rank = layout.ranks_per_task if layout.ranks_per_task > 1 and not settings.exclusive else None
+    # SLURM's own default may be one CPU for all of a task's ranks. A floor leaves any better one in force.
+    needs_floor = layout.ranks_per_task > 1 and not (layout.cpus_per_task or settings.exclusive)
     wanted = {
         **{key.replace("_", "-"): getattr(settings, key) for key in _AS_GIVEN},
         **({} if settings.mem_gb is None else {"mem": f"{settings.mem_gb}GB"}),
@@ -92,7 +106,9 @@ def _directives(settings: Settings, layout: Layout) -> Directives:
         "time": settings.timeout_min,
         "nodes": layout.nodes,
         "ntasks-per-node": layout.tasks_per_node,
-        "cpus-per-task": layout.cpus_per_task or one_per_rank,
+        "cpus-per-task": layout.cpus_per_task,
+        "mincpus": layout.ranks_per_node if needs_floor else None,
+        "ntasks": _tasks_if_not_per_node(settings, layout),
         "gpus-per-node": layout.gpus_per_node if asks_per_node else None,
         "nodelist": validation.host_text(settings.nodelist),
         "exclude": validation.host_text(settings.exclude),
@@ -101,3 +117,18 @@ def _directives(settings: Settings, layout: Layout) -> Directives:
     }
     given = {key: value for key, value in wanted.items() if value is not None and value is not False}
     return given | settings.additional_parameters
+
+
+def _tasks_if_not_per_node(settings: Settings, layout: Layout) -> int | None:
+    """The job's tasks, where the user has removed an option that would have given them."""
+    removed = [option for option, value in settings.additional_parameters.items() if value is None]
+    lacks_tasks = "ntasks-per-node" in removed and layout.tasks_per_node > 1
+    if ("nodes" in removed and layout.nodes > 1) or (
+        lacks_tasks and (layout.nodes > 1 or "ntasks" in removed)
+    ):
+        raise UsageError(
+            f"additional_parameters removes --{'ntasks-per-node' if lacks_tasks else 'nodes'}, without which "
+            f"SLURM does not give {layout.tasks_per_node} tasks on each of {layout.nodes} nodes. Delete that "
+            f"line, or set hydra.launcher.{'tasks_per_node' if lacks_tasks else 'nodes'}=1."
+        )
+    return layout.tasks if lacks_tasks else None

@@ -5,6 +5,7 @@ looks for the script in the queue, so a kill in between leaves neither an orphan
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 import socket
@@ -15,14 +16,15 @@ from collections.abc import Callable, Collection
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Author, Batch, Code, Group, Run, Submission, Sweep
+from dist_runtime.scheduler import exclusion
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
 from dist_runtime.sweep.plan.settings import Settings
-from dist_runtime.sweep.plan.validation import parse_settings
+from dist_runtime.sweep.plan.validation import host_text
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.events import MANY_RUNS
 from dist_runtime.sweep.status.state import RunState, SweepState
 from dist_runtime.sweep.submit.targets import Prepared, Target, target_of
-from dist_runtime.system import files
+from dist_runtime.system import disk, files
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ _PAUSES_S = (1, 2, 4, 8, 15)
 
 def prepare(target: Target, group: Group, code: Code, jobs: int = 1) -> Prepared:
     """A group's first jobs as a batch that is never submitted. It refuses what the real one would."""
-    settings = parse_settings(group.keys)
+    settings = target.settings(group.keys)
     runs = group.runs[: jobs * settings.runs_per_job]
     return target.prepare(settings, _draft(target, settings, runs, 0, 0, code), settings.array_parallelism)
 
@@ -60,7 +62,7 @@ class Submitter:
     def submit(self, groups: list[Group]) -> list[RunState]:
         """Submit the runs of a new plan as far as the site has room, and log what was done."""
         for group in groups:
-            summary = self.target.shape(parse_settings(group.keys)).summary
+            summary = self.target.shape(self.target.settings(group.keys)).summary
             log.info("Layout of %s: %s", display.runs(len(group.runs)), summary)
         before, indices = len(self._submitted), {run.index for group in groups for run in group.runs}
         self.feed(only=indices)
@@ -104,10 +106,14 @@ class Submitter:
             self.held_by = f"a controller that does not answer ({error})"
         except FileExistsError:
             self.held_by = "another process, which is submitting them"
+        except OSError as error:
+            if not disk.is_trouble(error):
+                raise
+            self.held_by = f"a sweep folder that cannot be written ({error.strerror})"
 
     def _feed_group(self, views: list[RunState]) -> None:
         group, plan = self.sweep_state.group_of(views[0]), self.sweep_state.plans[views[0].plan]
-        settings = parse_settings(group.keys)
+        settings = self._keeping_off_bad_nodes(group, plan.code)
         if settings.additional_parameters.get("array", True) is None:
             self._longest_array = 1
         runs, done = [view.run for view in views], 0
@@ -124,6 +130,18 @@ class Submitter:
                 if draft.jobs == 1:
                     raise
                 self._room = draft.jobs // 2
+
+    def _keeping_off_bad_nodes(self, group: Group, code: Code) -> Settings:
+        """The group's settings, with the nodes that other runs have found bad, if it can do without them."""
+        settings = self.target.settings(group.keys)
+        if bad := self._record.bad_nodes():
+            nodes = exclusion.with_users_own(host_text(settings.exclude), bad)
+            excluding = dataclasses.replace(settings, exclude=nodes)
+            draft = _draft(self.target, excluding, group.runs[:1], 0, 0, code)
+            with contextlib.suppress(UsageError, AtLimit, Unreachable):
+                self.target.prepare(excluding, draft, 1).rehearse()
+                return excluding
+        return settings
 
     def _submit(self, prepared: Prepared) -> None:
         files.write(self._record.batch_file(prepared.batch.number), prepared.batch, exclusive=True)
@@ -144,7 +162,7 @@ class Submitter:
                 path.unlink(missing_ok=True)
             raise
         self.in_doubt = None
-        files.write(self._record.submission_file(number), submission)
+        disk.insist(lambda: files.write(self._record.submission_file(number), submission))
         self._submitted.append(submission)
 
     def _insist(self, prepared: Prepared) -> Submission:

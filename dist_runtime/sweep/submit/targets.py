@@ -1,5 +1,6 @@
 """What differs between `dist_slurm` and `dist_local`: the layout that is used, and how a batch starts."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -8,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.protocol.node_messages import SUPERVISOR_MODULE
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
-from dist_runtime.scheduler import script
+from dist_runtime.scheduler import environment, script
 from dist_runtime.scheduler.backends import AnyScheduler
 from dist_runtime.scheduler.local import LocalScheduler
 from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm, time_limit_warning
@@ -51,6 +52,8 @@ class Prepared:
 class Target(Protocol):
     """Where a sweep's batches go."""
 
+    def settings(self, keys: dict[str, Any]) -> Settings: ...
+
     def shape(self, settings: Settings) -> Shape: ...
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared: ...
@@ -69,13 +72,24 @@ class SlurmTarget:
     def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: SlurmScheduler) -> None:
         self._record, self._sweep, self._scheduler = record, sweep, scheduler
 
+    def settings(self, keys: dict[str, Any]) -> Settings:
+        return validation.parse_settings(keys, environment.outside_any_job())
+
     def shape(self, settings: Settings) -> Shape:
         asked = layout.plan_layout(settings)
         require_slurm()
         return Shape(asked, _policy(settings), layout.describe(asked))
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
-        place = sbatch_request.Place(self._record, self._sweep.cwd, self._sweep.executable)
+        python = self._sweep.executable
+        place = sbatch_request.Place(
+            self._record,
+            self._sweep.cwd,
+            python,
+            batch.number,
+            _is_script(python),
+            environment.users_settings(),
+        )
         array = (batch.jobs, at_once)
         asked = sbatch_request.make_request(
             settings, batch.layout, array, place, _arguments(self._record, batch)
@@ -90,6 +104,9 @@ class SlurmTarget:
                 batch,
                 sbatch_arguments=script.sbatch_arguments(asked),
                 exclude=validation.host_text(settings.exclude),
+                hidden_variables=asked.hidden_variables,
+                has_time_min=bool(asked.directives.get("time-min")),
+                names_clusters=bool(asked.directives.get("clusters")),
                 logs=(str(asked.logs.base), asked.logs.pattern),
             ),
             script.render(asked),
@@ -104,6 +121,9 @@ class LocalTarget:
 
     def __init__(self, record: SweepRecord, sweep: Sweep, scheduler: LocalScheduler) -> None:
         self._record, self._sweep, self._scheduler = record, sweep, scheduler
+
+    def settings(self, keys: dict[str, Any]) -> Settings:
+        return validation.parse_settings(keys)
 
     def shape(self, settings: Settings) -> Shape:
         asked = layout.plan_layout(settings)
@@ -139,6 +159,12 @@ def _policy(settings: Settings) -> Policy:
         hang_timeout_s=settings.hang_timeout_s,
         binds_cpus=not validation.has_own_binding(settings, os.environ),
     )
+
+
+def _is_script(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(2) == b"#!"
+    return False
 
 
 def _arguments(record: SweepRecord, batch: Batch) -> list[str]:

@@ -1,0 +1,40 @@
+"""Presets under `hydra/launcher/` that were written for the stock launcher."""
+
+import dataclasses
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from dist_runtime.sweep.plan.settings import Keys
+
+_STOCK = "hydra/launcher/submitit_slurm"
+
+
+def complete(config: DictConfig) -> None:
+    """Add the defaults that a preset lacks if it names our `_target_`, but not our config."""
+    launcher = config.hydra.launcher
+    with read_write(launcher), open_dict(launcher):
+        for key, value in dataclasses.asdict(Keys()).items():
+            if key not in launcher.keys():  # noqa: SIM118, since `in` would resolve it
+                launcher[key] = value
+
+
+def why_ignored(loader: ConfigLoader, config: DictConfig) -> str:
+    """A warning if the user has a preset under the stock launcher's name, and has chosen our bare config."""
+    chosen = config.hydra.runtime.choices.get("hydra/launcher")
+    given: Any = OmegaConf.to_container(config.hydra.launcher)
+    defaults = dataclasses.asdict(Keys())
+    for source in loader.get_sources() if chosen == "dist_slurm" else []:
+        if source.scheme() == "structured" or not (source.available() and source.is_config(_STOCK)):
+            continue
+        preset: Any = OmegaConf.to_container(source.load_config(_STOCK).config)
+        unset = (key for key in defaults if key != "_target_" and given[key] == defaults[key])
+        if lost := [key for key in unset if preset.get(key, given[key]) not in (given[key], {})]:
+            return (
+                f"Warning: hydra/launcher=dist_slurm does not read {source.path}/{_STOCK}.yaml, so these "
+                f"jobs lack its {', '.join(lost)}. To use it, copy it to my_site.yaml in that folder, make "
+                "the copy's first line `defaults: [dist_slurm]` in place of any other defaults, and choose "
+                "hydra/launcher=my_site."
+            )
+    return ""

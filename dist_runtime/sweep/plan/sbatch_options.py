@@ -1,0 +1,175 @@
+"""sbatch options as launcher keys, so that one which we act on means the same however it is given.
+
+From strongest to weakest: a `#SBATCH` line in `setup`, `additional_parameters`, a key, an `SBATCH_*`
+variable.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dist_runtime.errors import UsageError
+
+_NUMBERS = {
+    "nodes": "nodes", "ntasks-per-node": "tasks_per_node", "cpus-per-task": "cpus_per_task",
+    "cpus-per-gpu": "cpus_per_gpu", "gpus-per-node": "gpus_per_node", "gpus-per-task": "gpus_per_task",
+    "time": "timeout_min",
+}  # fmt: skip
+_TEXTS = (
+    "account", "constraint", "exclude", "gres", "mem", "mem-per-cpu", "mem-per-gpu", "nodelist", "partition",
+    "qos",
+)  # fmt: skip
+_TOTALS = {"ntasks": "tasks_per_node", "gpus": "gpus_per_node"}  # of the whole job
+_RESERVED = {"array": "the sweep is the array; see array_parallelism", "wrap": "see setup and teardown"}
+_SHORT = {
+    "A": "account", "C": "constraint", "c": "cpus-per-task", "G": "gpus", "N": "nodes", "n": "ntasks",
+    "p": "partition", "q": "qos", "t": "time", "w": "nodelist", "x": "exclude",
+}  # fmt: skip
+
+_GPU_KEYS = ("gpus_per_node", "gpus_per_task")
+_MEMORY_KEYS = ("mem_gb", "mem", "mem_per_cpu", "mem_per_gpu")
+# Each variable's option, and the keys of which any takes its place.
+_VARIABLES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "SBATCH_ACCOUNT": ("account", ("account",)),
+    "SBATCH_PARTITION": ("partition", ("partition",)),
+    "SBATCH_QOS": ("qos", ("qos",)),
+    "SBATCH_CONSTRAINT": ("constraint", ("constraint",)),
+    "SBATCH_EXCLUSIVE": ("exclusive", ("exclusive",)),
+    "SBATCH_NO_REQUEUE": ("no-requeue", ()),
+    "SLURM_HINT": ("hint", ()),
+    "SBATCH_GRES": ("gres", ("gres",)),
+    "SBATCH_GPUS_PER_NODE": ("gpus-per-node", _GPU_KEYS),
+    "SBATCH_GPUS_PER_TASK": ("gpus-per-task", _GPU_KEYS),
+    "SBATCH_GPUS": ("gpus", _GPU_KEYS),
+    "SBATCH_CPUS_PER_GPU": ("cpus-per-gpu", ("cpus_per_gpu", "cpus_per_task")),
+    "SBATCH_MEM_PER_NODE": ("mem", _MEMORY_KEYS),
+    "SBATCH_MEM_PER_CPU": ("mem-per-cpu", _MEMORY_KEYS),
+    "SBATCH_MEM_PER_GPU": ("mem-per-gpu", _MEMORY_KEYS),
+}
+# The first two are the defaults of their keys. The others would undo the sweep's array or its notice.
+_NEVER_FOR_SBATCH = (
+    "SBATCH_TIMELIMIT",
+    "SBATCH_JOB_NAME",
+    "SBATCH_SIGNAL",
+    "SBATCH_ARRAY_INX",
+    "SBATCH_WAIT",
+)
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+
+
+def as_keys(keys: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
+    """The keys, with the options that we act on moved into them. Raises UsageError."""
+    folded = {key: None if value == "" and key != "name" else value for key, value in keys.items()}
+    options = {_option(name): value for name, value in (keys.get("additional_parameters") or {}).items()}
+    options |= _take_from_setup(folded)
+    folded["additional_parameters"] = {}
+    for option in sorted(options, key=lambda option: option in _TOTALS):  # those need the nodes
+        _set(folded, option, options[option])
+    for variable, (option, rivals) in _VARIABLES.items():
+        is_set = option in options or any(folded.get(key) is not None for key in rivals)
+        if env.get(variable) and not is_set and _goes_with_the_gpus(folded, option, env[variable]):
+            _set(folded, option, True if option == "no-requeue" else env[variable])
+    if folded.get("tasks_per_node") is None:  # Hydra 1.4's stock config allows that
+        folded["tasks_per_node"] = 1
+    if "timeout_min" in folded:
+        folded["timeout_min"] = minutes(folded["timeout_min"])
+    _move_gpu_type_to_gres(folded)
+    return folded
+
+
+def variables_to_hide(additional_parameters: Mapping[str, object]) -> list[str]:
+    """The variables that sbatch must not see, since they would beat the script, which has their outcome."""
+    given = (f"SBATCH_{option.upper().replace('-', '_')}" for option in additional_parameters)
+    return sorted({*_VARIABLES, *_NEVER_FOR_SBATCH, *given})
+
+
+def minutes(time: object) -> object:
+    """A time in any of SLURM's forms, in whole minutes as SLURM rounds it. Anything else stays as it is."""
+    if str(time).lower() in ("infinite", "unlimited"):
+        return 0
+    if (match := _TIME.fullmatch(str(time))) is None:
+        return time
+    days, first, second, third = (int(each or 0) for each in match.groups())
+    if match[1] is None and match[4] is None:
+        return math.ceil(first + second / 60)
+    return math.ceil((days * 24 + first) * 60 + second + third / 60)
+
+
+def _option(name: object) -> str:
+    option = str(name).replace("_", "-").lstrip("-")
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", option):
+        raise UsageError(
+            f"{name!r} in additional_parameters is no sbatch option. Use a long name, like mail-type."
+        )
+    return option
+
+
+def _take_from_setup(keys: dict[str, Any]) -> dict[str, str]:
+    """Take the options that we act on out of the `#SBATCH` lines that `setup` begins with."""
+    options, lines = {}, []
+    is_header = True
+    for line in keys["setup"] if isinstance(keys.get("setup"), list) else []:
+        is_header = is_header and str(line).startswith("#")
+        found = re.fullmatch(r"#SBATCH +(?:--([\w-]+)[= ]|-(\w)) *(\S+) *(?:#.*)?", str(line))
+        option = found and (found[1] or _SHORT.get(found[2]))
+        if found and is_header and option in (*_NUMBERS, *_TEXTS, *_TOTALS, *_RESERVED, "signal", "time-min"):
+            options[str(option)] = found[3].strip("\"'")
+        else:
+            lines.append(line)
+    if options:
+        keys["setup"] = lines
+    return options
+
+
+def _set(keys: dict[str, Any], option: str, value: object) -> None:
+    if value is None:  # it removes the option, whatever would set it
+        keys["additional_parameters"][option] = None
+    elif option in _RESERVED:
+        raise UsageError(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
+    elif option in _NUMBERS:
+        keys[_NUMBERS[option]] = value
+    elif option in _TOTALS:
+        keys[_TOTALS[option]] = _per_node(option, value, keys.get("nodes", 1))
+    elif option in _TEXTS:
+        keys[option.replace("-", "_")] = str(value)
+        if option == "mem":
+            keys["mem_gb"] = None
+    elif option == "exclusive":
+        keys[option] = True if value in ("", "1", "exclusive") else value
+    elif option == "signal":  # the supervisors take the notice, so only its time counts
+        keys["signal_delay_s"] = str(value).partition("@")[2] or 60
+    else:
+        keys["additional_parameters"][option] = value
+
+
+def _per_node(option: str, value: object, nodes: object) -> str:
+    kind, colon, count = str(value).rpartition(":")
+    if not (count.isdecimal() and str(nodes).isdecimal() and int(str(nodes))) or int(count) % int(str(nodes)):
+        raise UsageError(
+            f"--{option}={value} does not divide among {nodes} nodes. "
+            f"Take it out of additional_parameters, and set hydra.launcher.{_TOTALS[option]}."
+        )
+    return f"{kind}{colon}{int(count) // int(str(nodes))}"
+
+
+def _goes_with_the_gpus(keys: Mapping[str, Any], option: str, value: str) -> bool:
+    """Whether a variable's option neither asks for GPUs again, nor needs some where there are none."""
+    has_gpus = any(map(keys.get, _GPU_KEYS)) or "gpu" in str(keys.get("gres"))
+    if option.endswith("per-gpu"):
+        return has_gpus
+    asks_for_gpus = option.startswith("gpus") or (option == "gres" and "gpu" in value)
+    return not (asks_for_gpus and (has_gpus or keys.get("gpus_per_node") == 0))
+
+
+def _move_gpu_type_to_gres(keys: dict[str, Any]) -> None:
+    """Turn `h100:4` into a count, and a `gres` that names the type."""
+    kind = ""
+    for key in _GPU_KEYS:
+        if typed := re.fullmatch(r"([^:,]+):(\d+)", str(keys.get(key))):
+            kind, keys[key] = typed[1], int(typed[2])
+    if not kind or re.search(r"\bgpu:[^:,]+:", keys.get("gres") or ""):
+        return
+    count = keys.get("gpus_per_node") or keys["gpus_per_task"] * int(keys["tasks_per_node"])
+    others = [each for each in (keys.get("gres") or "").split(",") if each and each != f"gpu:{count}"]
+    keys["gres"] = ",".join([*others, f"gpu:{kind}:{count}"])

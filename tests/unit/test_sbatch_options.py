@@ -1,0 +1,100 @@
+"""An option that we act on means the same as a key, in `additional_parameters`, in `setup` or as a variable."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from dist_runtime.errors import UsageError
+from dist_runtime.record.folder import SweepRecord
+from dist_runtime.sweep.plan import layout, sbatch_options, validation
+from dist_runtime.sweep.submit import sbatch_request
+
+
+def request(env=None, options=None, **keys):
+    keys = {"submitit_folder": "/s/%j", "name": "app", "additional_parameters": options, **keys}
+    settings = validation.parse_settings(keys, env)
+    shape, place = layout.plan_layout(settings), sbatch_request.Place(SweepRecord(Path("/s")), "/", "python")
+    return shape, sbatch_request.make_request(settings, shape, (1, 1), place, []).directives
+
+
+@pytest.mark.parametrize(
+    ("written", "clean"),
+    [
+        ({"gpus_per_node": 0, "gres": "gpu:1"}, {"gres": "gpu:1"}),
+        ({"partition": "", "gres": ""}, {}),
+        ({"options": {"gpus": 1}}, {"gpus_per_node": 1}),
+        ({"options": {"gpus": "v100:4", "nodes": 2}}, {"nodes": 2, "gres": "gpu:v100:2"}),
+        (
+            {"options": {"gpus-per-task": "a40:1"}, "tasks_per_node": 2},
+            {"gres": "gpu:a40:2", "tasks_per_node": 2},
+        ),
+        ({"gpus_per_node": "h100:4"}, {"gres": "gpu:h100:4"}),
+        ({"gpus_per_node": "h100:4", "gres": "nvme:1,gpu:4"}, {"gres": "nvme:1,gpu:h100:4"}),
+        ({"options": {"ntasks": 4}, "nodes": 2}, {"nodes": 2, "tasks_per_node": 2}),
+        ({"options": {"signal": "SIGUSR1@90"}}, {"signal_delay_s": 90}),
+        ({"options": {"signal": "B:TERM"}}, {"signal_delay_s": 60}),
+        ({"options": {"time": "00:02:00"}}, {"timeout_min": 2}),
+        ({"options": {"exclusive": ""}, "gpus_per_node": 2}, {"exclusive": True, "gpus_per_node": 2}),
+        (
+            {"setup": ["#SBATCH -t 0:02:00", "#SBATCH --gres=gpu:2 # two"]},
+            {"timeout_min": 2, "gres": "gpu:2"},
+        ),
+        (
+            {"env": {"SBATCH_ACCOUNT": "a", "SBATCH_PARTITION": "p"}, "account": "b"},
+            {"account": "b", "partition": "p"},
+        ),
+        ({"env": {"SBATCH_GRES": "gpu:2", "SBATCH_CPUS_PER_GPU": "3"}}, {"gres": "gpu:2", "cpus_per_gpu": 3}),
+        ({"env": {"SBATCH_GRES": "gpu:2"}, "gpus_per_node": 4}, {"gpus_per_node": 4}),
+        ({"env": {"SBATCH_MEM_PER_CPU": "1G", "SBATCH_CPUS_PER_GPU": "3"}, "mem_gb": 4}, {"mem_gb": 4}),
+    ],
+    ids=str,
+)
+def test_it_is_the_same_job(written, clean):
+    assert request(**written) == request(**clean)
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [
+        (90, 90),
+        ("1:30", 2),
+        ("02:00:01", 121),
+        ("1-2", 1560),
+        ("1-0:30", 1470),
+        ("0-0:0:1", 1),
+        ("UNLIMITED", 0),
+    ],
+)
+def test_slurms_forms_of_a_time(time, minutes):
+    assert sbatch_options.minutes(time) == minutes
+
+
+def test_the_notice_fits_the_shortest_limit():
+    assert request(options={"time": "00:02:00"})[1]["signal"] == "USR2@30"
+    assert request(options={"time-min": 3})[1]["signal"] == "USR2@45"
+
+
+def test_a_part_of_a_gpu_is_a_gpu():
+    shape, directives = request(gres="shard:1")
+    assert (shape.device, shape.world_size, directives["gres"]) == ("cuda", 1, "shard:1")
+    assert "gpus-per-node" not in directives
+
+
+def test_tasks_without_ntasks_per_node():
+    assert request(options={"ntasks-per-node": None}, tasks_per_node=2)[1]["ntasks"] == 2
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ({"options": {"ntasks-per-node": None}, "tasks_per_node": 2, "nodes": 2}, "Delete that line"),
+        ({"options": {"gpus": 3}, "nodes": 2}, "set hydra.launcher.gpus_per_node"),
+        ({"options": {"time": "soon"}}, "hydra.launcher.timeout_min"),
+        ({"options": {"signal": "USR1@soon"}}, "hydra.launcher.signal_delay_s"),
+        ({"gpus_per_node": "h100"}, "hydra.launcher.gpus_per_node"),
+    ],
+)
+def test_refusals(written, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        request(**written)
