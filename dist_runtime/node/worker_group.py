@@ -199,7 +199,7 @@ class WorkerGroup:
 
     def _why_silent(self, link: Channel[Report]) -> Failure:
         """Why a rank's link has closed without the fork server's word on its exit."""
-        host, lost = socket.gethostname(), "lost the process that imports torch and starts its ranks"
+        host, lost = socket.gethostname(), "lost the process that starts its ranks"
         if link.error:
             return Failure(host, f"has a rank that {link.error}", "kill")
         if memory.oom_kills() > self._oom_kills_at_start:

@@ -1,14 +1,14 @@
 """A site's passing troubles end no run, and are blamed on nothing else."""
 
-import contextlib
-import subprocess
 import sys
 import time
 
 import pytest
 
 from support import slow, wait_for
+from support.disks import full, small_disk, unwritable
 from support.interruptions import TRAINS, assert_each_step_once, endings, unbroken
+from support.lab import CAN_LIMIT_MEMORY
 from support.project import NO_TORCH
 
 # It waits in its first attempt, and saves at a warning.
@@ -44,28 +44,20 @@ def test_the_controller_is_down_at_the_time_limit(own_cluster):
     assert (project.values(), endings(project)) == ([unbroken(2)], ["timeout", "completed"])
 
 
-@contextlib.contextmanager
-def small_disk(path):
-    path.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=20m", "tmpfs", path], check=True)
-    try:
-        yield path
-    finally:
-        subprocess.run(["umount", "--lazy", path], check=True)
-
-
-def test_training_goes_on_while_the_sweep_folder_is_full_and_the_stop_waits_for_it(own_cluster, tmp_path):
+@pytest.mark.parametrize("trouble", [full, slow(unwritable)])
+def test_training_goes_on_while_the_sweep_folder_refuses_and_the_stop_waits_for_it(
+    own_cluster, tmp_path, trouble
+):
     with small_disk(tmp_path / "sweep") as folder:
         lab, project = own_cluster("--nodes", "2")
         project.app(TRAINS, top="def fault(rt, step): print('step' * 2000)")
-        sweep = project.sweep("nodes=2", "+pauses=[2,9]", "+every=2", "+workers=2")
+        sweep = project.sweep("nodes=2", "+pauses=[2,9]", "+every=2")
         project.await_reports(2, step=2)
-        subprocess.run(["dd", "if=/dev/zero", f"of={folder}/filler", "bs=4k"], capture_output=True)
-        project.write("go-2", "")
-        project.await_reports(2, step=9)
-        warn(lab, project)
-        time.sleep(10)  # the length of the trouble
-        (folder / "filler").unlink()
+        with trouble(folder):
+            project.write("go-2", "")
+            project.await_reports(2, step=9)
+            warn(lab, project)
+            time.sleep(10)  # the length of the trouble
         sweep.succeeds()
         assert (project.values(), endings(project)) == ([unbroken(2)], ["timeout", "completed"])
         assert_each_step_once(project, ranks=2, attempts=2)
@@ -165,3 +157,24 @@ def test_a_container_saves_at_the_warning_and_requeues(lab, cluster, way):
     sweep.succeeds()
     assert (endings(cluster), cluster.values()) == (["timeout", "completed"], ["1"])
     assert cluster.status().attempts[0].saved_step > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CAN_LIMIT_MEMORY, reason="the lab needs cgroup v1 for memory limits")
+def test_running_out_of_memory_is_named_and_blames_no_node(own_cluster):
+    lab, project = own_cluster("--nodes", "2", "--memory")
+    project.app("""
+        import psutil
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if attempt == 0:
+            hoard = [bytearray(b"x") * 2**26 for _ in range(100)]
+        if attempt < cfg.x:
+            psutil.Process().parents()[1].kill()
+            time.sleep(1000)
+    """)
+    project.sweep(f"mem=500M {NO_TORCH}", "x=0,2").succeeds()
+    assert [len(project.status(index).attempts) for index in range(2)] == [2, 3]
+    assert [lab.final_state(project.status(index).job_id) for index in range(2)] == ["COMPLETED"] * 2
+    output = project.sweep("mem=110M", "hydra.sweep.dir=small").fails()
+    assert "running out of memory. Raise hydra.launcher.mem_gb" in output
+    assert {each.hosts[0] for each in project.status(sweep="small").attempts} == {"node01"}

@@ -3,47 +3,58 @@
 import contextlib
 import itertools
 import random
+import tempfile
 from collections import Counter
 
 import pytest
 
-from support import chaos, training, wait_for
+from support import chaos, wait_for
 from support.chaos import FAULTS, SEED
-from support.interruptions import endings
+from support.disks import small_disk
 from support.lab import Lab
 from support.project import Project
 from support.ranks import values_of
 
-RUNS = 2 if FAULTS > 10 else 1
+RUNS = 2 if chaos.IS_LONG else 1
 NODES = [f"node0{number}" for number in range(1, 7)]
 KEYS = "nodes=2 ranks_per_node=2 partition=grace exclusive=true hang_timeout_s=20 max_restarts=30 max_num_timeout=1000"
+KEYS += " mem=2G"
 
 
 @pytest.mark.timeout(400 + 100 * FAULTS)
 def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
-    weights = values_of(4, tmp_path, lambda: training.train(loading={"num_workers": 1}, epochs=chaos.EPOCHS))[
-        0
-    ]
     ended_by, left = Counter(), []
     # No GPUs: SLURM 22.05 leaks them when a node dies just as its job is preempted.
-    with Lab("--nodes", str(len(NODES)), "--gpus", "0") as lab:
+    options = ["--nodes", str(len(NODES)), "--gpus", "0", *["--memory"] * chaos.HAS_MEMORY_LIMITS]
+    with small_disk(tmp_path / "disk") as disk, Lab(*options) as lab:
         thrower = chaos.Chaos(lab, random.Random(SEED))
         for number in itertools.takewhile(lambda _: thrower.kinds.total() < FAULTS, itertools.count()):
             with contextlib.closing(Project(tmp_path / str(number), "dist_slurm", lab.prefix)) as project:
+                (disk / str(number)).mkdir()
+                (project.path / "sweep").symlink_to(disk / str(number))
                 project.app(chaos.APP)
-                sweep = project.sweep(KEYS, f"x=range({RUNS})", TMPDIR="/var/tmp")
+                sweep = project.sweep(KEYS, f"x=range({RUNS})", f"+recipe={SEED + number}", TMPDIR="/var/tmp")
                 thrower.torment(project, sweep, RUNS, FAULTS)
                 sweep.succeeds()
                 thrower.finish_repairs()
-                assert project.values() == [weights] * RUNS
+                assert project.values() == [unbroken(index, SEED + number) for index in range(RUNS)]
+                attempts = [attempt for index in range(RUNS) for attempt in project.status(index).attempts]
+                blamed = [(node, each) for each in attempts for node in each.lost_hosts]
+                assert [pair for pair in blamed if not thrower.was_harmed(*pair)] == []
+                assert not list(project.path.glob("sweep/.dist/bad-nodes/*"))
                 left += files_left(lab, project)
-                ended_by.update(ending for index in range(RUNS) for ending in endings(project, index))
+                ended_by.update(attempt.ended_by for attempt in attempts)
     print(
         f"\nSeed {SEED}: {FAULTS} faults, {ended_by['completed']} runs, all with the unbroken run's weights"
     )
     for name, counts in (("Faults", thrower.kinds), ("Moments", thrower.moments), ("Attempts", ended_by)):
         print(f"{name}: {dict(counts.most_common())}")
     assert not left
+
+
+def unbroken(index, recipe):
+    with tempfile.TemporaryDirectory() as folder:
+        return values_of(4, folder, lambda: chaos.train(index, recipe))[0]
 
 
 def files_left(lab, project):

@@ -168,6 +168,7 @@ def test_sigterm_under_plain_srun(lab, cluster):
     assert [path.name for path in cluster.path.glob("run/checkpoints/*")] == ["step-000000003"]
 
 
+@pytest.mark.slow
 def test_a_requeue_outlasts_an_outage_of_the_controller(lab, cluster):
     cluster.app(SLEEPS_ONCE)
     real = lab.run("sh", "-c", "command -v scontrol")

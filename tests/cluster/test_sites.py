@@ -57,6 +57,7 @@ def test_one_array_per_shape_and_a_refused_shape_queues_nothing(lab, cluster):
     assert len({run["job_id"].partition("_")[0] for run in cluster.runs()}) == 2
 
 
+@pytest.mark.slow
 def test_a_container_with_no_slurm_commands_saves_and_requeues(lab, cluster):
     cluster.app(TRAINS)
     hide = "for name in squeue scontrol sbatch scancel; do mount --bind /dev/null $(command -v $name); done"

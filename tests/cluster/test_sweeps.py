@@ -31,6 +31,7 @@ def test_the_example_as_root(lab, cluster):
     assert_the_example_learns(lab, cluster)
 
 
+@pytest.mark.slow
 def test_the_example_as_an_ordinary_user(own_cluster, request):
     home = Path(tempfile.mkdtemp())
     request.addfinalizer(lambda: shutil.rmtree(home))

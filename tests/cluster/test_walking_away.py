@@ -149,10 +149,17 @@ def test_doctor(cluster):
         "up to 1001 jobs",
         "nothing needs sacct",
         "works: 2 ranks on node01, node02",
+        "the job was warned, saved, was requeued and went on",
     ):
         assert words in output
+    assert not list(cluster.path.glob("dist-doctor-*"))
+
+
+@pytest.mark.slow
+def test_doctor_with_keys_and_a_preset_that_do_not_work(cluster):
     assert "cannot start this Python" in cluster.cli("doctor", "python=/no/such/python").fails()
-    assert "one of: main, grace, urgent" in cluster.cli("doctor", "partition=gpu").fails()
+    preset = cluster.write("conf/hydra/launcher/mine.yaml", "{defaults: [dist_slurm], partition: gpu}")
+    assert "one of: main, grace, urgent" in cluster.cli("doctor", "--preset", preset).fails()
     assert len(list(cluster.path.glob("dist-doctor-*"))) == 1
 
 

@@ -35,6 +35,7 @@ def test_what_hydras_callbacks_set_and_register(project):
     assert [row["rank"] for row in project.reports(group="made by rank -1")] == [0]
 
 
+@pytest.mark.slow
 def test_a_top_level_thread_count_holds_after_resume(project):
     body = "import torch; report(threads=torch.get_num_threads()); assert (HERE / 'mended').exists()"
     project.app(body, top="os.environ['OMP_NUM_THREADS'] = '1'")

@@ -57,7 +57,7 @@ def test_an_exact_app_passes_and_nothing_is_left_or_touched(project):
 @pytest.mark.parametrize(
     ("loop", "words"),
     [
-        ({"step": "model.bias.data += own.random()"}, "part at step 2, on rank 0: model.bias differs"),
+        slow({"step": "model.bias.data += own.random()"}, "part at step 2, on rank 0: model.bias differs"),
         slow({"step": "model.bias.data += number", "batches": "enumerate(batches)"}, "part at step 2"),
         slow({"batches": "enumerate(prefetched(batches))"}, "Put the prefetching around"),
         slow({"step": "stats['total'] = total"}, "stats.total differs"),
@@ -100,6 +100,7 @@ def test_transformers_callback_passes(project):
     assert "that of an unbroken run at each of its 12 steps" in project.sweep("check_resume=20").succeeds()
 
 
+@pytest.mark.slow
 def test_on_slurm(lab, cluster):
     app(cluster)
     assert "The app resumes exactly" in cluster.sweep("nodes=2 check_resume=4 wait=false").succeeds()

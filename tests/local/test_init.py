@@ -114,7 +114,9 @@ def test_our_launcher_without_multirun_is_caught(project):
 
 def test_a_launcher_in_the_config_still_allows_a_plain_run(project):
     project.app(JOINS, config="{defaults: [_self_, {override hydra/launcher: dist_slurm}], x: 0}")
-    project.python("app.py").succeeds()
+    assert (
+        "The config chooses a launcher, which has no effect without -m" in project.python("app.py").succeeds()
+    )
     assert_world(project.reports(), nodes=1, per_node=1)
     assert "has no effect without -m" in project.python("app.py", "hydra.launcher.nodes=2").fails()
 

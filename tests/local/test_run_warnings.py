@@ -2,8 +2,6 @@
 
 import signal
 
-import pytest
-
 from support import wait_for
 from support.project import NO_TORCH
 
@@ -41,10 +39,3 @@ def test_a_warning_reaches_the_login_node_while_the_run_goes_on(cluster):
     wait_for(lambda: "Run #0 warning: Mind this." in sweep.output, "the warning")
     cluster.write("seen", "")
     assert sweep.succeeds().count("Mind this.") == 1
-
-
-@pytest.mark.parametrize("mode", ["null", "MULTIRUN"])
-def test_a_launcher_in_the_config_without_m(project, mode):
-    config = f"{{defaults: [_self_, {{override hydra/launcher: dist_local}}], hydra: {{mode: {mode}}}}}"
-    project.app("dist_runtime.init()", config=config)
-    assert ("has no effect without -m" in project.python("app.py").succeeds()) == (mode == "null")

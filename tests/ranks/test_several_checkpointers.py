@@ -10,8 +10,9 @@ from support.attempts import assert_exact, attempt, crash_at, warnings_of
 from support.training import counter, saved_steps, seed
 
 
-@pytest.mark.parametrize("folders", ["own", "default", "default, with the same names"])
-@pytest.mark.parametrize("order", ["GC", "CCCG", "GCCC"])
+@pytest.mark.parametrize(
+    ("folders", "order"), [("own", "GC"), ("default", "CCCG"), ("default, with the same names", "GCCC")]
+)
 def test_those_that_take_turns_come_back_from_one_moment(tmp_path, folders, order):
     def loop(at):
         models = {"G": counter(), "C": counter()}

@@ -1,7 +1,10 @@
 """Random faults, thrown at a sweep that runs on the lab."""
 
 import contextlib
+import dataclasses
+import errno
 import os
+import random
 import signal
 import subprocess
 import threading
@@ -10,22 +13,26 @@ from collections import Counter, defaultdict
 
 import psutil
 
+from support import disks, loops, training
+from support.lab import CAN_LIMIT_MEMORY
+
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 4)), int(os.environ.get("CHAOS_SEED", 0))
 EPOCHS = min(100, 6 * FAULTS)  # long enough to be hit several times
 
-APP = f"""
-    from support import training
+IS_LONG = FAULTS > 10
+HAS_MEMORY_LIMITS = IS_LONG and CAN_LIMIT_MEMORY
+
+APP = """
+    from support import chaos
     rt = dist_runtime.init(timeout_s=90)
 
-    def on_step(step, _indices):
+    def on_step(step, _indices=None):
         time.sleep(0.1)
-        for order in HERE.glob(f"order-{{cfg.x}}-{{rt.rank}}-*") if step > 1 else []:
+        for order in HERE.glob(f"order-{cfg.x}-{rt.rank}-*") if step > 1 else []:
             order.unlink()
-            if order.name.endswith("sleep"):
-                time.sleep(1000)
-            raise OSError("a one-off")
+            chaos.obey(order.name.rpartition("-")[2])
 
-    return training.train(on_step, loading={{"num_workers": 1}}, epochs={EPOCHS}, every_steps=3)
+    return chaos.train(cfg.x, cfg.recipe, on_step)
 """
 DELAYS_S = {"start-up": 3, "training": 4, "save": 0, "restart": 0.5}
 MOMENTS = tuple(DELAYS_S)
@@ -41,7 +48,36 @@ SIGNALS = {
     "kill supervisor": (0, signal.SIGKILL),
     "freeze supervisor": (0, signal.SIGSTOP),
 }
-KINDS = (*SIGNALS, "exception", "sleep", "cut link", "kill node", "preempt", "requeue", "time limit")
+ORDERS = ("exception", "sleep", "io error", *["out of memory"] * HAS_MEMORY_LIMITS)
+OF_THE_SITE = ("cut link", "kill node", "controller outage")
+OF_THE_DISK = ("full folder", "unwritable folder")
+KINDS = (*SIGNALS, *ORDERS, *OF_THE_SITE, *OF_THE_DISK, "preempt", "requeue", "time limit")
+
+
+def train(index, recipe, on_step=lambda *_: None):
+    """A digest of the weights. A sweep's first run is one fixed loop, and its second is drawn at random."""
+    if index == 0:
+        return training.train(on_step, loading={"num_workers": 1}, epochs=EPOCHS, every_steps=3)
+    drawn = dataclasses.replace(loops.Recipe.draw(random.Random(recipe)), ddp=True, every_steps=3)
+    return loops.Training(drawn).run(on_step, steps=EPOCHS * loops.BATCHES)[0]
+
+
+def obey(order):
+    """In a rank, have one of `ORDERS` happen."""
+    fsync, hoard = os.fsync, []
+
+    def fail_once(_fd):
+        os.fsync = fsync
+        raise OSError(errno.EIO, "Input/output error")
+
+    if order == "io error":
+        os.fsync = fail_once
+    elif order == "sleep":
+        time.sleep(1000)
+    elif order == "out of memory":
+        hoard.extend(bytearray(b"x") * 2**26 for _ in range(100))
+    else:
+        raise OSError("a one-off")
 
 
 class Chaos:
@@ -49,6 +85,7 @@ class Chaos:
         self.lab, self.chance = lab, chance
         self.kinds, self.moments = Counter(), Counter()
         self._repairs = []
+        self._harms = []  # to a node or its supervisor, as (node, time)
 
     def torment(self, project, sweep, runs, most):
         """Throw faults until the sweep ends, or until there have been `most` in all."""
@@ -75,6 +112,10 @@ class Chaos:
             else:
                 deck.insert(0, deck.pop())
 
+    def was_harmed(self, node, attempt):
+        """Whether we have given an attempt cause to take this node for lost. A repair comes within a minute."""
+        return any(name == node and attempt.started - 60 < at < attempt.ended for name, at in self._harms)
+
     def finish_repairs(self):
         while self._repairs:
             self._repairs.pop().join()
@@ -96,11 +137,15 @@ class Chaos:
         node = self.chance.choice(status.attempts[-1].hosts)
         if kind in SIGNALS:
             return self._signal(project, index, *SIGNALS[kind])
-        if kind in ("exception", "sleep"):
+        if kind in ORDERS:
             return bool(project.write(f"order-{index}-{self.chance.randrange(4)}-{kind}", ""))
-        if kind in ("cut link", "kill node") and any(repair.is_alive() for repair in self._repairs):
+        if kind in (*OF_THE_SITE, *OF_THE_DISK) and any(repair.is_alive() for repair in self._repairs):
             time.sleep(1)
             return False
+        if kind in OF_THE_DISK:
+            return self._trouble_disk(kind, (project.path / "sweep").resolve())
+        if kind in ("cut link", "kill node"):
+            self._harms.append((node, time.time()))
         try:
             match kind:
                 case "cut link":
@@ -109,6 +154,9 @@ class Chaos:
                 case "kill node":
                     self.lab.kill_node(node)
                     self._repair_later(self.lab.start_node, node)
+                case "controller outage":
+                    self.lab.run("scontrol", "shutdown", "slurmctld")
+                    self._repair_later(self.lab.run, "slurmctld")
                 case "preempt":
                     self.lab.preempt(node)
                 case "requeue":
@@ -119,13 +167,25 @@ class Chaos:
             return False
         return True
 
+    def _trouble_disk(self, kind, folder):
+        """Not while a job waits: one that SLURM starts without its log is beyond our reach."""
+        states = self.lab.run("squeue", "-h", "-n", "app", "-o", "%T").split()
+        if set(states) != {"RUNNING"}:
+            return False
+        with disks.full(folder.parent) if kind == "full folder" else disks.unwritable(folder):
+            time.sleep(self.chance.choice([3, 10, 30]))
+        return True
+
     def _signal(self, project, index, generation, number):
         with contextlib.suppress(psutil.Error):
             found = [each for each in project.processes() if _is_supervisor(each, index)]
             for _ in range(generation):
                 found = [child for each in found for child in each.children()]
             if found:
-                self.chance.choice(found).send_signal(number)
+                victim = self.chance.choice(found)
+                if generation == 0:
+                    self._harms.append((victim.environ()["SLURMD_NODENAME"], time.time()))
+                victim.send_signal(number)
                 return True
         return False
 

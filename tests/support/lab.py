@@ -13,6 +13,9 @@ from dist_runtime.system.hostlist import expand_hosts
 from support import ROOT, wait_for
 
 SCRIPT = str(ROOT / "tests" / "lab" / "slurm-lab")
+CAN_LIMIT_MEMORY = all(
+    Path("/sys/fs/cgroup", name, "tasks").exists() for name in ("memory", "cpuset", "freezer")
+)
 AS_NOBODY = ["setpriv", "--reuid", "65534", "--regid", "65534", "--clear-groups", "env", "HOME=/tmp"]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+import time
 
 import pytest
 
@@ -26,6 +27,7 @@ from dist_runtime.protocol.node_messages import (
 from dist_runtime.protocol.rank_messages import Exited, Finished
 from dist_runtime.record.folder import RunRecord
 from dist_runtime.record.status import Steps
+from dist_runtime.scheduler.interface import JobView
 from support.jobs import make_context
 
 
@@ -84,6 +86,31 @@ def test_a_slow_write_does_not_delay_the_order_to_stop(tmp_path, monkeypatch):
 
     monkeypatch.setattr(RunRecord, "write_status", write_slowly)
     assert converse(make_context(tmp_path, nodes=1), supervisor)[0].steps.last == 1
+
+
+def test_the_deadline_counts_from_the_signal_and_ranks_that_will_not_die_are_left(tmp_path):
+    context, states = make_context(tmp_path, nodes=1), []
+    controller = JobController(context)
+    conclude, asked = controller.conclude, []
+
+    def answer_late():
+        asked.append(time.monotonic())
+        time.sleep(1)
+        return JobView("ending", "timeout", kill_wait_s=100)
+
+    async def both():
+        leading = tasks.spawn(lead(context, controller))
+        channel = await rendezvous.join(context)
+        await next_of(channel, Start)
+        channel.send(Notice(signal.SIGTERM))
+        await next_of(channel, Leave)  # with no answer to Clear
+        await leading
+        channel.close()
+
+    context.job.view, controller.conclude = answer_late, lambda state: states.append(state) or conclude(state)
+    asyncio.run(tasks.run_guarded(both()))
+    assert states[0].job_deadline < asked[0] + 96.5
+    assert (states[0].lost, context.record.read_status().attempts[0].ended_by) == ([], "timeout")
 
 
 def test_a_message_that_cannot_be_decoded_is_an_error_unless_it_was_cut_short(tmp_path):
