@@ -58,6 +58,9 @@ class _Job:
         self._count()
         return self.task.job_id
 
+    def withdraw(self, successor: str) -> None:
+        """Do nothing: this job never has a successor."""
+
     def give_way(self, successor: str) -> None:
         self._count()
 

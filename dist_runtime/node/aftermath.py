@@ -7,14 +7,17 @@ from pathlib import Path
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.controller import JobController
+from dist_runtime.node.leader.status_writer import StatusWriter
 from dist_runtime.protocol.failure_kinds import MEMORY_CURE
 from dist_runtime.record.status import Failure
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.logs import LogFolder
+from dist_runtime.system import disk
 
 log = logging.getLogger(__name__)
 
 _KILLED = "137"
+_BAD_USAGE = 255
 _OUT_OF_MEMORY = re.compile("Out Of Memory|oom[-_]kill")
 
 
@@ -25,8 +28,11 @@ def close(context: JobContext, status: str = _KILLED, said: str = "") -> int:
     """
     try:
         controller, state = JobController(context), AttemptState(context.batch.layout.world_size)
-        has_started = any(writer.is_open for writer in controller.writers)
-        failure = explain(context, int(status), said, has_started=has_started)
+        if not controller.writers:
+            return controller.exit_status
+        # With no record of its attempts, a run would never use up a budget.
+        disk.insist(lambda: disk.probe(context.sweep_record.path))
+        failure = _explain(context, controller.writers[0], int(status), said)
         if failure.kind == "lost":
             state.lost.append(failure)
         else:
@@ -38,17 +44,20 @@ def close(context: JobContext, status: str = _KILLED, said: str = "") -> int:
         return 1
 
 
-def explain(context: JobContext, status: int, said: str, *, has_started: bool) -> Failure:
+def _explain(context: JobContext, writer: StatusWriter, status: int, said: str) -> Failure:
     """Why there is no supervisor. A node is blamed only if one was killed there, and not for memory."""
     task, logs = context.job.task, context.batch.logs
     # Of several nodes, there is no telling which one was to blame.
     host = "+".join(task.node_names[:3])
     if _OUT_OF_MEMORY.search(said):
         return Failure(host, f"was killed as the job ran out of memory. {MEMORY_CURE}", "memory")
-    if has_started or 128 < status < 255:
+    if writer.is_open or 128 < status < _BAD_USAGE:
         return Failure(host, "was killed", "lost")
-    words = " ".join(said.split()) or f"exit status {status}"
-    if SlurmError(said).is_refusal:
-        return Failure(host, f"was not started: {words} Check hydra.launcher.srun_args.", "setup")
+    what = f"did not start: {' '.join(said.split()) or f'exit status {status}'}"
+    is_repeated = any(
+        each.failure and each.failure.what.startswith("did not start") for each in writer.attempts[-1:]
+    )
+    if SlurmError(said).is_refusal and (status == _BAD_USAGE or is_repeated):
+        return Failure(host, f"{what} Check hydra.launcher.srun_args.", "setup")
     last_words = LogFolder(Path(logs[0]), logs[1]).last_words(task.job_id) if logs else ""
-    return Failure(host, f"did not start: {words}", "rendezvous", traceback=last_words)
+    return Failure(host, what, "rendezvous", traceback=last_words)

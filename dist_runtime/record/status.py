@@ -75,6 +75,7 @@ class Attempt(Struct, frozen=True):
     saved_blind: bool = False  # the app stopped through should_stop() without telling its step
     can_resume: bool = False  # the app has a Checkpointer
     started_late: bool = False  # other runs had used up some of its job's time
+    life: str = ""  # of its job
     disk_trouble: str = ""  # why the sweep folder could not be written as the attempt failed
 
     @property

@@ -58,11 +58,17 @@ def update_pending(
     run: Run, batches: Mapping[Path, Batch], choose: Callable[[Batch, Path], list[str]]
 ) -> None:
     """Keep the pending jobs that were made of these scripts off the nodes that `choose` gives for each."""
-    answer = run("squeue", "--noheader", f"--user={os.getuid()}", "--states=PENDING", "--format=%F|%o")
-    pending = {job_id: Path(script) for job_id, script in rows_in(answer, 2) if Path(script) in batches}
-    chosen = {script: choose(batches[script], script) for script in set(pending.values())}
-    for job_id, script in pending.items():
-        if chosen[script]:
-            nodes = with_users_own(batches[script].exclude, chosen[script])
-            with contextlib.suppress(SlurmError):  # of an array, it changes those that it can
-                run("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={nodes}")
+    ours = [f"--user={os.getuid()}", "--states=PENDING", "--array"]
+    rows = rows_in(run("squeue", "--noheader", *ours, "--format=%F|%i|%x|%o"), 4)
+    pending = [
+        (array, job_id, own, Path(script)) for array, job_id, own, script in rows if Path(script) in batches
+    ]
+    chosen = {script: choose(batches[script], script) for script in {row[-1] for row in pending}}
+    for_arrays, for_jobs = {}, {}
+    for array, job_id, own, script in (row for row in pending if chosen[row[-1]]):
+        nodes = for_arrays[array] = with_users_own(batches[script].exclude, chosen[script])
+        if own and not set(expand_hosts(own)) <= set(expand_hosts(nodes)):  # its run has found more
+            for_jobs[job_id] = f"{own},{nodes}"
+    for job_id, nodes in (*for_arrays.items(), *for_jobs.items()):
+        with contextlib.suppress(SlurmError):  # of an array, it changes those that it can
+            run("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={nodes}")

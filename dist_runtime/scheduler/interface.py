@@ -100,5 +100,8 @@ class Job(Protocol):
     def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
         """Have the runs started again. Returns the job that will do it, or None for this very process."""
 
+    def withdraw(self, successor: str) -> None:
+        """Cancel a successor that has not been released."""
+
     def give_way(self, successor: str) -> None:
         """Once the record names another job, let that one start, and end this one."""

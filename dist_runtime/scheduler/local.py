@@ -134,5 +134,8 @@ class LocalJob:
     def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
         return None
 
+    def withdraw(self, successor: str) -> None:
+        """Do nothing: this job never has a successor."""
+
     def give_way(self, successor: str) -> None:
         """Do nothing: a local job never has a successor."""

@@ -51,8 +51,8 @@ def wrapper_lines(module: str) -> list[str]:
     names = " \\\n    ".join(_OF_A_TASK)
     body = f"""
   pass() {{
-    kill -"$1" "$2" 2>/dev/null
-    for child in $(command -p pgrep -P "$2" -f {module}); do pass "$1" "$child"; done
+    command -p pkill -"$1" -P "$2" -f {module}
+    for child in $(command -p pgrep -P "$2"); do pass "$1" "$child"; done
   }}
   set -- "$@" {ENV_MARK}
   for name in {names}; do
@@ -61,7 +61,7 @@ def wrapper_lines(module: str) -> list[str]:
   trap "" TERM USR2
   "$@" &
   task=$!
-  trap "pass TERM $task" TERM; trap "pass USR2 $task" USR2
+  for name in TERM USR2; do trap "kill -$name $task; pass $name $task" $name; done
   while kill -0 $task 2>/dev/null; do wait $task; done  # a trap ends `wait` early
   wait $task
 """
@@ -81,8 +81,11 @@ def move_off_function(files: Files, sbatch_arguments: list[str], is_array: bool)
         "dist_move_off() (",
         "  trap '' TERM USR2  # our own requeue sends one",
         f"  failed={shlex.quote(str(files.failed_starts))}/$dist_job",
-        f"  bad={shlex.quote(str(files.bad_nodes))}",
-        "  IFS='|' read -r state excluded < <(dist_slurm squeue -h -j \"$dist_job\" -o '%T|%x' | grep '|')",
+        f"  bad={shlex.quote(str(files.bad_nodes))} tries=0",
+        """  until row=$(dist_slurm squeue -h -j "$dist_job" -o '%T|%x' | grep '|'); do""",
+        "    ((++tries < 30)) && sleep 10 || exit",
+        "  done",
+        """  IFS='|' read -r state excluded <<<"$row\"""",
         '  [ "$state" = RUNNING ] || exit',
         '  echo "Python did not start on $SLURMD_NODENAME." >&2',
         '  if [ -s "$failed" ]; then',
@@ -91,12 +94,14 @@ def move_off_function(files: Files, sbatch_arguments: list[str], is_array: bool)
         "    exit",
         "  fi",
         '  mkdir -p "$bad" "${failed%/*}" && touch "$bad/$SLURMD_NODENAME" || exit',
+        """  trap 'rm -f "$bad/$SLURMD_NODENAME" "$failed"' EXIT  # unless the job moves""",
         '  nodes=$(cd "$bad" && printf %s, ${excluded:+"$excluded"} *); nodes=${nodes%,}',
         '  dist_fits --exclude="$nodes" || nodes=${excluded:+$excluded,}$SLURMD_NODENAME',
         '  dist_fits --exclude="$nodes" || ! dist_fits || exit',
         '  echo "$SLURMD_NODENAME" >"$failed"',
         f"  {update} 2>/dev/null  # the others, before the node comes free",
-        '  dist_slurm scontrol requeue Incomplete "$dist_job" &&',
-        '    dist_slurm scontrol update JobId="$dist_job" ExcNodeList="$nodes"',
+        '  dist_slurm scontrol requeue Incomplete "$dist_job" || exit',
+        "  trap - EXIT",
+        '  dist_slurm scontrol update JobId="$dist_job" ExcNodeList="$nodes"',
         ")",
     ]

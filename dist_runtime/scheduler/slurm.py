@@ -158,6 +158,8 @@ def _never_lifts(limit: str, request: script.Request, script_file: Path) -> bool
         return False
     account = request.directives.get("account") or site.default_account()
     where = [f"--account={account}"] if account and limit.startswith("Assoc") else []
+    if clusters := request.directives.get("clusters") or os.environ.get("SBATCH_CLUSTERS"):
+        where.append(f"--clusters={clusters}")
     try:
         live = commands.run("squeue", "--noheader", "--all", f"--user={os.getuid()}", *where, "--format=%i|")
         if commands.rows_in(live, 2):

@@ -6,6 +6,7 @@ An error that is not a known refusal is retried for as long as the job lives.
 import contextlib
 import functools
 import logging
+import math
 import os
 import shutil
 import signal
@@ -87,7 +88,7 @@ class SlurmJob:
     def keep_others_off(self, nodes: list[str], batches: Mapping[Path, Batch]) -> None:
         try:
             exclusion.update_pending(self._run, batches, functools.partial(self.avoidable, nodes))
-        except SlurmError as error:
+        except (SlurmError, ValueError) as error:
             log.warning("Other runs of the sweep may get a bad node: %s", error)
 
     def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str:
@@ -102,7 +103,7 @@ class SlurmJob:
         # It would also keep a time limit that backfill has cut down.
         if (has_lost_node or batch.has_time_min) and self._await_view().phase == "running":
             try:
-                return self._submit_successor(batch, script, avoided)
+                return self._submit_successor(batch, script, avoided, most_unknown=3)
             except SlurmError as error:
                 log.warning("SLURM takes no successor (%s); requeueing this job", error)
         refusal = None
@@ -114,7 +115,9 @@ class SlurmJob:
         view = self._await_view()
         if view.phase == "requeued" or (view.phase == "unknown" and refusal is None):
             if avoided:
-                self._keep_off(exclusion.with_users_own(batch.exclude, avoided))
+                # SLURM allows this only while a job is pending, as ours is from the moment of its requeue.
+                nodes = exclusion.with_users_own(batch.exclude, avoided)
+                self._do_or_warn("scontrol", "update", f"JobId={self.task.job_id}", f"ExcNodeList={nodes}")
             return self.task.job_id
         if view.cause == "cancelled":
             raise Cancelled
@@ -126,12 +129,21 @@ class SlurmJob:
         except SlurmError as error:
             raise AtLimit(error.submit_limit) if error.submit_limit else error from None
 
+    def withdraw(self, successor: str) -> None:
+        self._do_or_warn("scancel", successor)
+
     def give_way(self, successor: str) -> None:
-        for command in (("scontrol", "release", successor), ("scancel", self.task.job_id)):
-            try:
-                _insist(functools.partial(self._run, *command))
-            except SlurmError as error:
-                log.warning("`%s` failed: %s", " ".join(command), error)
+        if self._await_view().cause == "cancelled":
+            self.withdraw(successor)
+            return
+        self._do_or_warn("scontrol", "release", successor)
+        self._do_or_warn("scancel", self.task.job_id)
+
+    def _do_or_warn(self, *command: str) -> None:
+        try:
+            _insist(lambda: self._run(*command))
+        except SlurmError as error:
+            log.warning("`%s` failed: %s", " ".join(command), error)
 
     def _ask(self) -> JobView:
         job = f"--jobs={self.task.job_id}"
@@ -153,7 +165,9 @@ class SlurmJob:
             return int(site.read_config(self._run)["KillWait"].split()[0])
         return _USUAL_KILL_WAIT_S
 
-    def _submit_successor(self, batch: Batch, script: Path, avoided: list[str]) -> str:
+    def _submit_successor(
+        self, batch: Batch, script: Path, avoided: list[str], most_unknown: float = math.inf
+    ) -> str:
         arguments = [
             *batch.sbatch_arguments,
             "--dependency=",  # it was met, and SLURM may have forgotten the jobs that it names
@@ -172,10 +186,9 @@ class SlurmJob:
                 raise Cancelled
             return job_id
 
-        successor = _insist(submit)
+        successor = _insist(submit, most_unknown)
         if self._await_view().cause == "cancelled":
-            with contextlib.suppress(SlurmError):
-                _insist(lambda: self._run("scancel", successor))
+            self.withdraw(successor)
             raise Cancelled
         return successor
 
@@ -192,18 +205,6 @@ class SlurmJob:
     def _in_our_place(self, submitted_id: str) -> str:
         return submitted_id if self._array_index is None else f"{submitted_id}_{self._array_index}"
 
-    def _keep_off(self, nodes: str) -> None:
-        """Exclude nodes from this job.
-
-        SLURM allows this only while a job is pending, as ours is from the moment of its requeue.
-        """
-        try:
-            _insist(
-                lambda: self._run("scontrol", "update", f"JobId={self.task.job_id}", f"ExcNodeList={nodes}")
-            )
-        except SlurmError as error:
-            log.warning("The job may get a bad node again: %s", error)
-
     def _run(self, *command: str, timeout_s: float | None = 60) -> str:
         if shutil.which(command[0]) is None and self._relay_dir.is_dir():
             return relay.run(self._relay_dir, command, timeout_s)
@@ -212,14 +213,15 @@ class SlurmJob:
             return commands.run(*command, timeout_s=timeout_s, without=self._hidden)
 
 
-def _insist(action: Callable[[], T]) -> T:
-    """Do what is safe to repeat, until it works or SLURM refuses it."""
+def _insist(action: Callable[[], T], most_unknown: float = math.inf) -> T:
+    """Do what is safe to repeat, until it works, is refused, or has met so many unknown errors."""
     pause_s = 1
     while True:
         try:
             return action()
         except SlurmError as error:
-            if error.is_refusal:
+            most_unknown -= not error.is_outage
+            if error.is_refusal or most_unknown <= 0:
                 raise
             if pause_s == 1:
                 log.warning("Trying again until SLURM answers: %s", error)

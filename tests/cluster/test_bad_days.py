@@ -89,14 +89,7 @@ def test_a_job_that_a_failed_prolog_has_held_is_released(own_cluster, tmp_path):
 @pytest.mark.slow
 def test_at_a_submit_limit_a_run_is_submitted_again_and_off_its_bad_node(own_cluster):
     lab, project = own_cluster("--nodes", "2", "--accounting", "--set", "AccountingStorageEnforce=limits,qos")
-    lab.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=1")
-    wait_for(
-        lambda: (
-            "MaxSubmitJobsPU=1"
-            in lab.run("sh", "-c", "sbatch --test-only --wrap true; scontrol show assoc_mgr")
-        ),
-        "the limit",
-    )
+    lab.limit_submitted_jobs(1)
     project.app(PAUSES_ONCE)
     sweep = project.sweep("", "+hydra.launcher.additional_parameters.no-requeue=true")
     project.await_reports(1)
@@ -139,7 +132,8 @@ def test_sruns_own_words_end_the_run_at_once(cluster):
 
 
 WRAPPERS = {
-    "no exec": f'{sys.executable} "$@"\nexit $?',
+    # As Apptainer's does, the process in the middle has a command line of its own.
+    "no exec": f'printf "%s\\0" "$@" >words\nxargs -0 -a words {sys.executable}\nexit $?',
     "clean environment": f'env -i TEST_PROJECT="$TEST_PROJECT" PYTHONPATH="$PYTHONPATH" PATH=/nonexistent {sys.executable} "$@"',
 }
 

@@ -28,14 +28,7 @@ def test_arrays_are_split_at_the_sites_limit(own_cluster, most, runs):
 
 def test_runs_are_fed_in_at_a_submit_limit(own_cluster):
     lab, project = own_cluster("--nodes", "2", "--accounting", "--set", "AccountingStorageEnforce=limits,qos")
-    lab.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=5")
-    wait_for(
-        lambda: (
-            "MaxSubmitJobsPU=5"
-            in lab.run("sh", "-c", "sbatch --test-only --wrap true; scontrol show assoc_mgr")
-        ),
-        "the limit",
-    )
+    lab.limit_submitted_jobs(5)
     project.app("wait_for_file('go'); " + COUNTS)
     output = project.sweep(f"wait=false {NO_TORCH}", "x=range(12)", "hydra.sweep.dir=detached").succeeds()
     assert "7 of the runs are held back by the site's limit QOSMaxSubmitJobPerUserLimit" in output

@@ -160,7 +160,7 @@ def test_a_background_save_is_pinned_and_holds_its_step_while_kernels_run(tmp_pa
                 for weights in model:
                     weights += 1
             checkpoints.step()
-        return restored, {tensor.is_pinned() for tensor in checkpoints._buffer._kept.values()}
+        return restored, {tensor.is_pinned() for tensor in checkpoints._state._buffer._kept.values()}
 
     assert values_of(1, tmp_path, run) == [((0, {0}), {True})]
     assert values_of(1, tmp_path, run) == [((6, {6}), {True})]

@@ -109,7 +109,7 @@ def test_a_background_save_copies_to_pinned_memory_and_waits_once(tmp_path):
             checkpoints.step()
             writers.wait_for_all()
             events.append(re.findall(f"rank={rt.rank} (.*)", log.read_text()[start:]))
-        return events, sum(tensor.nbytes for tensor in checkpoints._buffer._kept.values())
+        return events, sum(tensor.nbytes for tensor in checkpoints._state._buffer._kept.values())
 
     for (first, second), needed in values_of(2, tmp_path, run):
         pinned = sum(int(event.partition("=")[2]) for event in first if event.startswith("pinned"))

@@ -12,13 +12,7 @@ TOP = """
     from torch.utils.data import DataLoader
     from dist_runtime import Checkpointer
     from support.training import counter
-
-    def prefetched(batches):
-        batches = iter(batches)
-        upcoming = next(batches, None)
-        while upcoming is not None:
-            current, upcoming = upcoming, next(batches, None)
-            yield current
+    from support.loops import prefetched
 """
 LOOP = """
     dist_runtime.init()

@@ -11,15 +11,8 @@ from torch.utils.data import DataLoader
 
 from dist_runtime import Checkpointer, init
 from support.attempts import assert_exact, warnings_of
+from support.loops import prefetched
 from support.training import counter
-
-
-def prefetched(batches):
-    batches = iter(batches)
-    upcoming = next(batches, None)
-    while upcoming is not None:
-        current, upcoming = upcoming, next(batches, None)
-        yield current
 
 
 def in_a_thread(batches):

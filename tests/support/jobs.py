@@ -35,6 +35,9 @@ class FakeJob:
             raise self.next_job
         return self.next_job
 
+    def withdraw(self, successor):
+        self.calls.append(("withdraw", successor))
+
     def give_way(self, successor):
         self.calls.append(("give_way", successor))
 

@@ -78,6 +78,12 @@ class Lab:
 
         return wait_for(state_if_over, f"job {job_id} to end")
 
+    def limit_submitted_jobs(self, most):
+        """It needs `--accounting`, with limits enforced."""
+        self.run("sacctmgr", "-i", "modify", "qos", "normal", "set", f"MaxSubmitJobsPerUser={most}")
+        shown = "sbatch --test-only --wrap true; scontrol show assoc_mgr"
+        wait_for(lambda: f"MaxSubmitJobsPU={most}" in self.run("sh", "-c", shown), "the limit")
+
     def preempt(self, node):
         self.run("sbatch", "-o", "/dev/null", "-p", "urgent", "--exclusive", "-w", node, "--wrap", "true")
 

@@ -235,7 +235,7 @@ def test_a_run_with_no_room_for_a_successor_is_for_a_later_batch(tmp_path):
     ("status", "said", "state", "words", "calls"),
     [
         ("255", "srun: unrecognized option '--nope'", "failed", "unrecognized option '--nope'", []),
-        ("1", "srun: error: Job credential expired", "pending", "credential expired", REQUEUED),
+        ("1", "srun: error: Invalid job credential", "pending", "Invalid job credential", REQUEUED),
         ("1", "srun: error: node0: task 0: Out Of Memory", "pending", "ran out of memory", REQUEUED),
         ("137", "", "pending", "was killed", [("carry_on", ["node0"], True)]),
     ],
@@ -249,3 +249,19 @@ def test_what_follows_when_srun_has_failed(tmp_path, status, said, state, words,
 def test_a_run_that_has_completed_ends_its_job_well_whatever_srun_says(tmp_path):
     attempt(JobController(context := make_context(tmp_path)), finishes)
     assert aftermath.close(context, "1", "task 0: Out Of Memory") == 0
+
+
+def test_an_attempt_that_an_earlier_life_left_open_blames_no_node_of_this_one(tmp_path):
+    JobController(context := make_context(tmp_path, nodes=1)).writers[0].open_attempt()
+    context.job.task = dataclasses.replace(context.job.task, life="7-1")
+    aftermath.close(context, "1", "srun: error: Unable to confirm allocation")
+    assert (record(context), context.job.calls) == (("pending", ["node_failure", "crash"]), REQUEUED)
+
+
+def test_a_job_that_can_record_nothing_is_not_requeued_for_ever(tmp_path, monkeypatch):
+    def full(_folder):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    monkeypatch.setattr(backoff, "time", FakeClock())
+    monkeypatch.setattr(aftermath.disk, "probe", full)
+    assert (aftermath.close(context := make_context(tmp_path), "1", ""), context.job.calls) == (1, [])

@@ -75,6 +75,13 @@ def test_the_notice_fits_the_shortest_limit():
     assert request(options={"time-min": 3})[1]["signal"] == "USR2@45"
 
 
+def test_a_setup_line_keeps_the_options_that_we_do_not_act_on():
+    lines = ["#SBATCH --requeue --signal=USR1@90 -n 16 --nodes=1-2 -t2 # --mem=1G", "true", "#SBATCH -N 2"]
+    keys = sbatch_options.as_keys({"setup": lines}, {})
+    assert keys["setup"] == ["#SBATCH --requeue -n 16 --nodes=1-2 # --mem=1G", *lines[1:]]
+    assert (keys["signal_delay_s"], keys["timeout_min"], keys.get("mem")) == ("90", 2, None)
+
+
 def test_a_part_of_a_gpu_is_a_gpu():
     shape, directives = request(gres="shard:1")
     assert (shape.device, shape.world_size, directives["gres"]) == ("cuda", 1, "shard:1")
@@ -90,6 +97,9 @@ def test_tasks_without_ntasks_per_node():
     [
         ({"options": {"ntasks-per-node": None}, "tasks_per_node": 2, "nodes": 2}, "Delete that line"),
         ({"options": {"gpus": 3}, "nodes": 2}, "set hydra.launcher.gpus_per_node"),
+        ({"gpus_per_node": "h100:0"}, "hydra.launcher.gpus_per_node"),
+        ({"gpus_per_node": "h100:4", "gres": "gpu:a100:4"}, "contradicts the GPU type h100"),
+        ({"options": {"ntasks": 8, "ntasks-per-node": 4}}, "--ntasks=8 contradicts --ntasks-per-node=4"),
         ({"options": {"time": "soon"}}, "hydra.launcher.timeout_min"),
         ({"options": {"signal": "USR1@soon"}}, "hydra.launcher.signal_delay_s"),
         ({"gpus_per_node": "h100"}, "hydra.launcher.gpus_per_node"),

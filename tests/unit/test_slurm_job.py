@@ -78,6 +78,11 @@ def test_scancel_wins_while_a_successor_is_submitted(carry_on, sbatch):
         carry_on(["n1"], True, squeue=[RUNNING, "", RUNNING, CANCELLED], sbatch=[sbatch, AssertionError()])
 
 
+def test_a_filter_that_refuses_a_successor_in_its_own_words_leads_to_a_requeue(carry_on):
+    answers = {"squeue": [*[RUNNING] * 7, REQUEUED], "sbatch": [SlurmError("Unspecified error")]}
+    assert carry_on(["n1"], True, **answers)[1][:4] == [*[SUCCESSOR] * 3, REQUEUE]
+
+
 def test_no_room_for_the_only_way_on_is_told_apart(carry_on):
     refused, full = SlurmError("presently disabled"), SlurmError("QOSMaxSubmitJobPerUserLimit")
     with pytest.raises(AtLimit, match="QOSMaxSubmitJobPerUserLimit"):

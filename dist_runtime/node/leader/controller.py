@@ -130,7 +130,9 @@ class JobController:
         if step == "cancel":
             self._write_all(state="cancelled", reason="it was cancelled")
         elif step != "end":
-            return self._carry_on(avoided, has_lost_node=bool(writer.attempts[-1].lost_hosts))
+            # A successor must go on record, so with a disk in trouble a requeue is the better way.
+            has_lost_node = bool(writer.attempts[-1].lost_hosts) and not writer.trouble
+            return self._carry_on(avoided, has_lost_node)
         return 1 if writer.trouble else self.exit_status
 
     def take_over(self, state: AttemptState, *, is_last: bool) -> int:
@@ -191,7 +193,10 @@ class JobController:
                 return None
             if job_id != self._job.task.job_id:
                 self._write_all(job_id=job_id)
-                self._job.give_way(job_id)
+                if any(writer.trouble for writer in self.writers):
+                    self._job.withdraw(job_id)  # it would not find its runs
+                else:
+                    self._job.give_way(job_id)
         return os.EX_TEMPFAIL
 
     def _write_all(self, **changes: object) -> None:

@@ -53,7 +53,10 @@ class StatusWriter:
 
     @property
     def is_open(self) -> bool:
-        return bool(self.attempts) and self.attempts[-1].ended_by is None
+        """Whether an attempt of this life of the job is under way."""
+        return any(
+            last.ended_by is None and last.life in ("", self._task.life) for last in self.attempts[-1:]
+        )
 
     @property
     def is_ours(self) -> bool:
@@ -73,30 +76,16 @@ class StatusWriter:
 
     def open_attempt(self) -> None:
         """Put a new attempt on record as running."""
-        # An attempt that nobody closed was killed by SLURM, or went down with all of its nodes.
-        earlier = [
-            seen if seen.ended_by else replace(seen, ended_by=seen.announced_end or "node_failure")
-            for seen in self.status.attempts
-        ]
-        self.write(state="running", reason="", attempts=[*earlier, self._new_attempt()])
+        self._add_attempt()
+        self.write(state="running", reason="")
 
     def add_failed_start(self, node: str) -> None:
         """Add an attempt for a life of the job in which Python did not start on this node."""
-        failure, now = (
-            Failure(node, "could not start Python. The job's batch log says why.", "lost"),
-            time.time(),
+        failure = Failure(node, "could not start Python. The job's batch log says why.", "lost")
+        self._add_attempt()
+        self._amend(
+            hosts=[node], ended=time.time(), ended_by="node_failure", failure=failure, lost_hosts=[node]
         )
-        attempt = Attempt(
-            self._plan,
-            self._task.job_id,
-            [node],
-            now,
-            now,
-            "node_failure",
-            failure=failure,
-            lost_hosts=[node],
-        )
-        self.status = replace(self.status, attempts=[*self.status.attempts, attempt])
 
     def note(self, **changes: object) -> None:
         """Update the open attempt, for those who watch and for whoever may have to close it."""
@@ -112,7 +101,7 @@ class StatusWriter:
     def recall(self, state: AttemptState) -> None:
         """Fill `state` with what a leader that is gone had noted. If it had no attempt open, begin one."""
         if not self.is_open:
-            self.status = replace(self.status, attempts=[*self.status.attempts, self._new_attempt()])
+            self._add_attempt()
         last = self.status.attempts[-1]
         state.steps, state.saved_step, state.can_resume = last.steps, last.saved_step, last.can_resume
         state.lost = [never_arrived(host) for host in last.lost_hosts] or state.lost
@@ -200,9 +189,22 @@ class StatusWriter:
             return (self.record.read_status() or self.status).plan > self._plan
         return False
 
-    def _new_attempt(self) -> Attempt:
+    def _add_attempt(self) -> None:
+        # An attempt that nobody closed was killed by SLURM, or went down with all of its nodes.
+        earlier = [
+            seen if seen.ended_by else replace(seen, ended_by=seen.announced_end or "node_failure")
+            for seen in self.status.attempts
+        ]
         task = self._task
-        return Attempt(self._plan, task.job_id, task.node_names, time.time(), started_late=self.starts_late)
+        new = Attempt(
+            self._plan,
+            task.job_id,
+            task.node_names,
+            time.time(),
+            started_late=self.starts_late,
+            life=task.life,
+        )
+        self.status = replace(self.status, attempts=[*earlier, new])
 
     def _amend(self, **changes: object) -> None:
         attempts = self.status.attempts

@@ -4,6 +4,7 @@ From strongest to weakest: a `#SBATCH` line in `setup`, `additional_parameters`,
 variable.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ _TEXTS = (
 _TOTALS = {"ntasks": "tasks_per_node", "gpus": "gpus_per_node"}  # of the whole job
 _RESERVED = {"array": "the sweep is the array; see array_parallelism", "wrap": "see setup and teardown"}
 _SHORT = {
-    "A": "account", "C": "constraint", "c": "cpus-per-task", "G": "gpus", "N": "nodes", "n": "ntasks",
+    "A": "account", "C": "constraint", "c": "cpus-per-task", "G": "gpus", "N": "nodes",
     "p": "partition", "q": "qos", "t": "time", "w": "nodelist", "x": "exclude",
 }  # fmt: skip
 
@@ -55,6 +56,7 @@ _NEVER_FOR_SBATCH = (
     "SBATCH_ARRAY_INX",
     "SBATCH_WAIT",
 )
+_IN_A_LINE = re.compile(r""" +(?:--([\w-]+)[= ]|-(\w) *)("[^"]*"|'[^']*'|[^\s-]\S*)""")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
@@ -66,6 +68,11 @@ def as_keys(keys: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
     folded["additional_parameters"] = {}
     for option in sorted(options, key=lambda option: option in _TOTALS):  # those need the nodes
         _set(folded, option, options[option])
+    for total, per_node in (("ntasks", "ntasks-per-node"), ("gpus", "gpus-per-node")):
+        if options.get(total) and options.get(per_node) and str(options[per_node]) != folded[_TOTALS[total]]:
+            raise UsageError(
+                f"--{total}={options[total]} contradicts --{per_node}={options[per_node]}. Give only one."
+            )
     for variable, (option, rivals) in _VARIABLES.items():
         is_set = option in options or any(folded.get(key) is not None for key in rivals)
         if env.get(variable) and not is_set and _goes_with_the_gpus(folded, option, env[variable]):
@@ -107,23 +114,29 @@ def _option(name: object) -> str:
 
 def _take_from_setup(keys: dict[str, Any]) -> dict[str, str]:
     """Take the options that we act on out of the `#SBATCH` lines that `setup` begins with."""
-    options, lines = {}, []
-    is_header = True
-    for line in keys["setup"] if isinstance(keys.get("setup"), list) else []:
-        is_header = is_header and str(line).startswith("#")
-        found = re.fullmatch(r"#SBATCH +(?:--([\w-]+)[= ]|-(\w)) *(\S+) *(?:#.*)?", str(line))
-        option = found and (found[1] or _SHORT.get(found[2]))
-        if found and is_header and option in (*_NUMBERS, *_TEXTS, *_TOTALS, *_RESERVED, "signal", "time-min"):
-            options[str(option)] = found[3].strip("\"'")
-        else:
-            lines.append(line)
+    options: dict[str, str] = {}
+
+    def take(found: re.Match[str]) -> str:
+        option, value = found[1] or _SHORT.get(found[2], ""), found[3].strip("\"'")
+        # Not `ntasks` or a range of nodes, which only make a job larger than its runs need.
+        is_ours = option in (*_NUMBERS, *_TEXTS, "gpus", "signal", "time-min")
+        if not is_ours or (option == "nodes" and not value.isdecimal()):
+            return found[0]
+        options[option] = value
+        return ""
+
+    lines = list(keys["setup"]) if isinstance(keys.get("setup"), list) else []
+    for number, line in enumerate(itertools.takewhile(lambda line: str(line).startswith("#"), lines)):
+        if line.startswith("#SBATCH"):
+            given, mark, comment = line.partition(" #")
+            lines[number] = _IN_A_LINE.sub(take, given) + mark + comment
     if options:
-        keys["setup"] = lines
+        keys["setup"] = [line for line in lines if not re.fullmatch("#SBATCH *(#.*)?", str(line))]
     return options
 
 
 def _set(keys: dict[str, Any], option: str, value: object) -> None:
-    if value is None:  # it removes the option, whatever would set it
+    if value is None or value is False:  # it removes the option, whatever would set it
         keys["additional_parameters"][option] = None
     elif option in _RESERVED:
         raise UsageError(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
@@ -166,9 +179,14 @@ def _move_gpu_type_to_gres(keys: dict[str, Any]) -> None:
     """Turn `h100:4` into a count, and a `gres` that names the type."""
     kind = ""
     for key in _GPU_KEYS:
-        if typed := re.fullmatch(r"([^:,]+):(\d+)", str(keys.get(key))):
+        if typed := re.fullmatch(r"([^:,]+):([1-9]\d*)", str(keys.get(key))):
             kind, keys[key] = typed[1], int(typed[2])
-    if not kind or re.search(r"\bgpu:[^:,]+:", keys.get("gres") or ""):
+    in_gres = re.search(r"\bgpu:([^:,]+):", keys.get("gres") or "")
+    if kind and in_gres and in_gres[1] != kind:
+        raise UsageError(
+            f"hydra.launcher.gres={keys['gres']} contradicts the GPU type {kind}. Give only one."
+        )
+    if not kind or in_gres or not str(keys["tasks_per_node"]).isdecimal():
         return
     count = keys.get("gpus_per_node") or keys["gpus_per_task"] * int(keys["tasks_per_node"])
     others = [each for each in (keys.get("gres") or "").split(",") if each and each != f"gpu:{count}"]
