@@ -115,7 +115,7 @@ def test_a_background_save_copies_to_pinned_memory_and_waits_once(tmp_path):
         pinned = sum(int(event.partition("=")[2]) for event in first if event.startswith("pinned"))
         assert needed <= pinned < 1.2 * needed
         assert not any(event.startswith("pageable") for event in first)
-        assert second == ["synchronize"] * 2  # for the step, and then for all the copies
+        assert second == ["synchronize"] * 3  # for the step, the ranks' checksums, and all the copies
 
 
 @pytest.mark.parametrize("per_rank", [(), ["model"]], ids=["shared", "per rank"])

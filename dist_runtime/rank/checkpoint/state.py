@@ -94,9 +94,7 @@ def _find_differing(parts: dict[str, Parts], collective: StoreCollective) -> lis
         return []
     return collective.together(
         "Comparing the ranks' state for a save",
-        each=lambda: {
-            name: replicas.fingerprint(each, collective.world_size) for name, each in parts.items()
-        },
+        each=lambda: replicas.fingerprints(parts, collective.world_size),
         then=replicas.differing,
         answer=list[str],
     )
