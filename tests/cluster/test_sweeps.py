@@ -135,7 +135,7 @@ def test_slurm_keys_reach_slurm(lab, cluster):
 def test_one_task_without_srun(lab, cluster):
     cluster.app("assert cfg.x == 0; return os.environ.get('SLURM_STEP_ID')")
     cluster.sweep(f"use_srun=false ranks_per_node=2 {NO_TORCH}", "x=0,1").fails()
-    assert cluster.values()[0] is None
+    assert cluster.values()[0] in (None, "-5")  # SLURM 26.05 gives the batch script a number
     assert [lab.final_state(cluster.status(index).job_id) for index in (0, 1)] == ["COMPLETED", "FAILED"]
 
 

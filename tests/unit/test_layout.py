@@ -128,9 +128,9 @@ def test_gpus_are_requested_per_node_and_once():
 
 
 def test_each_rank_gets_a_cpu_by_default():
-    assert directives(gpus_per_node=8)["mincpus"] == 8
+    assert directives(gpus_per_node=8)["ntasks-per-node"] == 8
     assert "cpus-per-task" not in directives(gpus_per_node=8)
-    assert "mincpus" not in directives(gpus_per_node=8, cpus_per_gpu=1)
+    assert directives(gpus_per_node=8, cpus_per_gpu=1)["ntasks-per-node"] == 1
 
 
 def test_host_lists_are_lists_or_strings():

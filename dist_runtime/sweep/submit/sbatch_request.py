@@ -59,6 +59,8 @@ def make_request(
     # SLURM 22.05 and 23.02 do not hand the job's CPUs per task on to srun.
     cpus = [f"--cpus-per-task={directives['cpus-per-task']}"] if directives.get("cpus-per-task") else []
     shape = [f"--nodes={layout.nodes}", f"--ntasks={layout.tasks}", *cpus]
+    if directives.get("ntasks-per-node") not in (None, layout.tasks_per_node):
+        shape.append(f"--ntasks-per-node={layout.tasks_per_node}")
     record, may_be_contained = place.record, settings.python or settings.srun_args or place.is_wrapped
     return Request(
         directives=directives,
@@ -97,17 +99,18 @@ def log_folder(submitit_folder: str, sweep_dir: Path, cwd: Path) -> LogFolder:
 def _directives(settings: Settings, layout: Layout) -> Directives:
     # GPUs go per node, never per task: a rank that cannot see its peers' devices loses peer-to-peer.
     asks_per_node = (settings.gpus_per_node or settings.gpus_per_task) and not gres_gpus(settings.gres)
-    # SLURM's own default may be one CPU for all of a task's ranks. A floor leaves any better one in force.
+    # SLURM's own default may be one CPU for all of a task's ranks. Room for a task per rank gives each one,
+    # and leaves any better default in force, which --cpus-per-task would not. 26.05 refuses --mincpus.
     needs_floor = layout.ranks_per_task > 1 and not (layout.cpus_per_task or settings.exclusive)
+    has_no_slots = "ntasks-per-node" in settings.additional_parameters
     wanted = {
         **{key.replace("_", "-"): getattr(settings, key) for key in _AS_GIVEN},
         **({} if settings.mem_gb is None else {"mem": f"{settings.mem_gb}GB"}),
         "job-name": settings.name,
         "time": settings.timeout_min,
         "nodes": layout.nodes,
-        "ntasks-per-node": layout.tasks_per_node,
-        "cpus-per-task": layout.cpus_per_task,
-        "mincpus": layout.ranks_per_node if needs_floor else None,
+        "ntasks-per-node": layout.ranks_per_node if needs_floor else layout.tasks_per_node,
+        "cpus-per-task": layout.ranks_per_task if needs_floor and has_no_slots else layout.cpus_per_task,
         "ntasks": _tasks_if_not_per_node(settings, layout),
         "gpus-per-node": layout.gpus_per_node if asks_per_node else None,
         "nodelist": validation.host_text(settings.nodelist),
