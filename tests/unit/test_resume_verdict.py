@@ -65,6 +65,8 @@ UNBROKEN = Outcome([steps()], result=1)
         ([Outcome([{}], failure="KeyError")], False, "fails even without a restart: KeyError"),
         ([Outcome([{}])], False, "Nothing can be checked"),
         ([UNBROKEN, Outcome([steps(1)], failure="KeyError")], False, "fails after a restart. KeyError"),
+        ([UNBROKEN, Outcome([steps()], failure="E"), UNBROKEN], True, "If it crashes after its loop"),
+        ([UNBROKEN, Outcome([steps()], failure="E"), Outcome([steps()], 2), UNBROKEN], False, "returns 2"),
         ([UNBROKEN, Outcome([steps(25)]), UNBROKEN], False, "step 21, on rank 0: only the second run"),
         ([UNBROKEN, *[Outcome([steps(wrong_from=2)])] * 2], False, "not deterministic"),
         ([UNBROKEN, Outcome([steps()], 2), UNBROKEN], False, "returns 2 after restarts, and 1 without"),

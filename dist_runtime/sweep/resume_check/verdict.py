@@ -36,7 +36,7 @@ def judge(run: Callable[[list[int]], Outcome]) -> Verdict:
     if unbroken.failure:
         return Verdict(False, f"The app fails even without a restart: {unbroken.failure}")
     trace = unbroken.traces[0]
-    restarts, ends = comparison.choose_restarts(trace), comparison.epoch_ends(trace)
+    restarts = comparison.choose_restarts(trace)
     if not restarts:
         return Verdict(
             False,
@@ -44,6 +44,22 @@ def judge(run: Callable[[list[int]], Outcome]) -> Verdict:
             "ResumeCallback. Those tell the check what the state is.",
         )
     restarted = run(restarts)
+    if not (restarted.failure and restarts[-1] == max(trace) and restarts[-1] in restarted.traces[0]):
+        return _conclude(run, unbroken, restarted, restarts)
+    # Only a crash after the loop leads there, and the run then fails loudly. It changes no result.
+    found = _conclude(run, unbroken, run(restarts[:-1]), restarts[:-1])
+    remark = (
+        "If it crashes after its loop, though, it cannot go on, since a finished loop yields nothing. Keep "
+        f"what that code needs in a dict in the state. The error was: {restarted.failure}"
+    )
+    return Verdict(found.is_exact, f"{found.text}\n{remark}" if found.is_exact else found.text)
+
+
+def _conclude(
+    run: Callable[[list[int]], Outcome], unbroken: Outcome, restarted: Outcome, restarts: list[int]
+) -> Verdict:
+    trace = unbroken.traces[0]
+    ends = comparison.epoch_ends(trace)
     difference = _compare(unbroken, restarted)
     if restarted.failure and difference is None:
         return Verdict(False, f"The app does not resume: it fails after a restart. {restarted.failure}")
