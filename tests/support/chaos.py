@@ -144,8 +144,9 @@ class Chaos:
             return False
         if kind in OF_THE_DISK:
             return self._trouble_disk(kind, (project.path / "sweep").resolve())
-        if kind in ("cut link", "kill node"):
-            self._harms.append((node, time.time()))
+        # Once a link is back, neither of its ends can tell which one was cut off.
+        harmed = {"cut link": status.attempts[-1].hosts, "kill node": [node]}.get(kind, [])
+        self._harms += [(each, time.time()) for each in harmed]
         try:
             match kind:
                 case "cut link":

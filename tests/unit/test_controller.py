@@ -265,3 +265,10 @@ def test_a_job_that_can_record_nothing_is_not_requeued_for_ever(tmp_path, monkey
     monkeypatch.setattr(backoff, "time", FakeClock())
     monkeypatch.setattr(aftermath.disk, "probe", full)
     assert (aftermath.close(context := make_context(tmp_path), "1", ""), context.job.calls) == (1, [])
+
+
+def test_a_leader_that_had_lost_slurm_too_blames_no_other_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(controllers, "time", FakeClock())
+    context = make_context(tmp_path, views=[JobView("unknown"), JobView("requeued")])
+    attempt(JobController(context), loses_a_node)
+    assert (record(context), context.job.calls) == (("pending", ["node_failure"]), REQUEUED)

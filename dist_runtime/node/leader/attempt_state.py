@@ -59,6 +59,7 @@ class AttemptState:
     saved_step: int | None = None
     saved_blind: bool = False
     is_rehearsal: bool = False  # the ranks stop by themselves, for `check_resume`
+    may_be_cut_off: bool = False  # we have lost SLURM as well, so the other nodes may be sound
     has_supervisors: bool = True
     job_deadline: float = math.inf  # monotonic; after it there would be no time left to close the attempt
     warnings: list[str] = field(default_factory=list)

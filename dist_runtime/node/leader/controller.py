@@ -100,7 +100,7 @@ class JobController:
         """Close the first run's attempt. Returns the job's exit status, or None for another attempt here."""
         writer = self.writers[0]
         is_untroubled = state.is_complete and not state.signals
-        view = JobView("running") if is_untroubled else self._view(may_be_cut_off=bool(state.lost))
+        view = JobView("running") if is_untroubled else self._view(state)
         goes_on = writer.end_attempt(state, view).state == "pending"
         if not goes_on:
             self._move_on()
@@ -165,10 +165,11 @@ class JobController:
         matters = set(bad) & set(self._job.task.node_names) if could_stay else bad
         return self._job.avoidable(bad, self._context.batch, self._context.script_file) if matters else []
 
-    def _view(self, may_be_cut_off: bool) -> JobView:
+    def _view(self, state: AttemptState) -> JobView:
         """Ask SLURM about the job, and keep asking if we may be the side of a cut link that is cut off."""
         deadline = time.monotonic() + _CUT_OFF_FOR_S
-        while (view := self._job.view()).phase == "unknown" and may_be_cut_off:
+        while (view := self._job.view()).phase == "unknown" and state.lost:
+            state.may_be_cut_off = True
             if self._is_taken() or time.monotonic() > deadline:
                 break
             time.sleep(_ASK_EVERY_S)

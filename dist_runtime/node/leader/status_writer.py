@@ -113,7 +113,8 @@ class StatusWriter:
             state, view, is_foreground=self._context.job.is_foreground
         )
         # As SLURM ends a job, it kills supervisors on nodes that are sound.
-        lost = [loss.host for loss in state.lost if ended_by in ("node_failure", "crash")]
+        has_evidence = ended_by in ("node_failure", "crash") and not state.may_be_cut_off
+        lost = [loss.host for loss in state.lost if has_evidence]
         if failure is not None and failure.kind == "exception":
             self.write()  # to learn whether the sweep folder may be why
         self._amend(
