@@ -2,7 +2,6 @@
 
 import logging
 import re
-from pathlib import Path
 
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader.attempt_state import AttemptState
@@ -11,7 +10,7 @@ from dist_runtime.node.leader.status_writer import StatusWriter
 from dist_runtime.protocol.failure_kinds import MEMORY_CURE
 from dist_runtime.record.status import Failure
 from dist_runtime.scheduler.commands import SlurmError
-from dist_runtime.scheduler.logs import LogFolder
+from dist_runtime.scheduler.logs import last_words_of
 from dist_runtime.system import disk
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ def close(context: JobContext, status: str = _KILLED, said: str = "") -> int:
 
 def _explain(context: JobContext, writer: StatusWriter, status: int, said: str) -> Failure:
     """Why there is no supervisor. A node is blamed only if one was killed there, and not for memory."""
-    task, logs = context.job.task, context.batch.logs
+    task = context.job.task
     # Of several nodes, there is no telling which one was to blame.
     host = "+".join(task.node_names[:3])
     if _OUT_OF_MEMORY.search(said):
@@ -59,5 +58,4 @@ def _explain(context: JobContext, writer: StatusWriter, status: int, said: str) 
     )
     if SlurmError(said).is_refusal and (status == _BAD_USAGE or is_repeated):
         return Failure(host, f"{what} Check hydra.launcher.srun_args.", "setup")
-    last_words = LogFolder(Path(logs[0]), logs[1]).last_words(task.job_id) if logs else ""
-    return Failure(host, what, "rendezvous", traceback=last_words)
+    return Failure(host, what, "rendezvous", traceback=last_words_of(context.batch, task.job_id))

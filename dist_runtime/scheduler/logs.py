@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dist_runtime.record.plan import Batch
+
 _TAIL_BYTES = 2_000
 _MOST_LOGS = 4
 
@@ -33,6 +35,13 @@ class LogFolder:
         tasks = sorted(folder.glob(f"{job_id}_*_log.err")) or sorted(folder.glob(f"{job_id}_*_log.out"))
         tails = [f"--- {path}\n{tail}" for path in (self.batch_log(job_id), *tasks) if (tail := _tail(path))]
         return "\n".join(tails[:_MOST_LOGS])
+
+
+def last_words_of(batch: Batch | None, job_id: str) -> str:
+    """The end of the logs of one of a batch's jobs. Empty for a batch that has no log folder."""
+    if batch is None or batch.logs is None:
+        return ""
+    return LogFolder(Path(batch.logs[0]), batch.logs[1]).last_words(job_id)
 
 
 def _tail(path: Path) -> str:

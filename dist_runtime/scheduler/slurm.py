@@ -156,8 +156,9 @@ def _never_lifts(limit: str, request: script.Request, script_file: Path) -> bool
     """Whether even one job meets a limit that none of the user's count against, as with a closed account."""
     if limit not in _OWN_LIMITS or request.is_array:
         return False
-    account = request.directives.get("account") or site.default_account()
-    where = [f"--account={account}"] if account and limit.startswith("Assoc") else []
+    where = []
+    if limit.startswith("Assoc") and (account := request.directives.get("account") or site.default_account()):
+        where.append(f"--account={account}")
     if clusters := request.directives.get("clusters") or os.environ.get("SBATCH_CLUSTERS"):
         where.append(f"--clusters={clusters}")
     try:
@@ -188,11 +189,10 @@ def time_limit_warning(request: script.Request) -> str:
     with contextlib.suppress(commands.SlurmError):
         most = site.longest_job_min(site.read_partitions(), str(partition) if partition else None)
         if isinstance(asked, int) and asked > most:
+            hint = _SEXAGESIMAL if asked >= 3600 and asked % 60 == 0 else ""
             return (
                 f"Warning: the partition allows {most:.0f} minutes, so unless your QOS lifts that, these "
-                f"jobs of {asked} minutes will never start. Lower hydra.launcher.timeout_min."
-                + _SEXAGESIMAL
-                * (asked >= 3600 and asked % 60 == 0)
+                f"jobs of {asked} minutes will never start. Lower hydra.launcher.timeout_min.{hint}"
             )
     return ""
 

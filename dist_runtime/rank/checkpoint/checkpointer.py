@@ -197,8 +197,7 @@ class Checkpointer:
             warnings.warn(
                 f"A second Checkpointer of this run restores from {source.path}, so it goes on from what the "
                 "first has saved there. If it is for a new training, such as another fold, give it a folder "
-                "of "
-                'its own: Checkpointer(..., directory=rt.output_dir / "fold-2").'
+                'of its own: Checkpointer(..., directory=rt.output_dir / "fold-2").'
             )
         self._training.is_read_only = restored is not None and (is_second or not restored.is_of_this_run)
         return restored

@@ -17,7 +17,7 @@ from dist_runtime.record.plan import Author, Batch, Group, Plan, Run, Submission
 from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import Queued, Unreachable
-from dist_runtime.scheduler.logs import LogFolder
+from dist_runtime.scheduler.logs import last_words_of
 from dist_runtime.system import disk, files, processes
 
 T = TypeVar("T")
@@ -302,8 +302,7 @@ def _abandoned(view: RunState, queued: Queued | None, is_cancelled: bool) -> Run
         how = "is gone"
     else:  # a state of SLURM's, or the words for a local supervisor's exit
         how = f"ended as {queued.state}" if queued.state.isupper() else queued.state
-    logs = view.batch and view.batch.logs
-    last_words = LogFolder(Path(logs[0]), logs[1]).last_words(str(view.job_id)) if logs else ""
+    last_words = last_words_of(view.batch, str(view.job_id))
     before = f" (before that, {view.reason})" if view.reason else ""
     more = f" Its logs end with:\n{last_words}" if last_words else ""
     if not last_words and not view.attempts and "FAILED" in how:
