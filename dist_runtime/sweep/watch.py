@@ -33,7 +33,7 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
     # A local run has the terminal to itself.
     is_live = console.is_terminal and sys.stdout.isatty() and not is_local
     events = EventLog(tells_routine=not is_live, tells_restarts=not is_local)
-    pace, releaser = _Pace(submitter), Releaser(sweep_state.scheduler)
+    pace, releaser = _Pace(submitter), Releaser(sweep_state)
     counted, counts = time.monotonic(), ""
     with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
         while True:

@@ -16,8 +16,6 @@ import psutil
 from support import disks, loops, training
 from support.lab import CAN_LIMIT_MEMORY
 
-# CI's seed cuts no link. The lab requeues within srun's --wait, so the srun of a node that comes back can
-# kill the next life's step, which has the same id. The run goes on, but its temporary files stay.
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 4)), int(os.environ.get("CHAOS_SEED", 54))
 EPOCHS = min(100, 6 * FAULTS)  # long enough to be hit several times
 

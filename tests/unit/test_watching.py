@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dist_runtime.record.plan import FORMAT
-from dist_runtime.record.status import RunStatus
+from dist_runtime.record.status import Attempt, RunStatus
 from dist_runtime.scheduler import backends, slurm
 from dist_runtime.scheduler.interface import Queued
 from dist_runtime.sweep.holds import Releaser
@@ -21,13 +21,16 @@ from support.records import make_record
 class Site(slurm.SlurmScheduler):
     def __init__(self):
         super().__init__()
-        self.queue, self.released = {}, []
+        self.queue, self.released, self.cancelled = {}, [], []
 
     def look(self, jobs):
         return self.queue
 
     def release(self, job_id, submission):
         self.released.append(job_id)
+
+    def cancel(self, jobs):
+        self.cancelled += jobs
 
 
 @pytest.fixture
@@ -86,11 +89,20 @@ def test_a_job_that_left_nothing_on_a_full_disk_names_it(sweep, monkeypatch):
 def test_accidental_holds_are_released_a_few_times_and_the_users_own_never(sweep):
     note(sweep, "pending", job_id="9_0")
     sweep.scheduler.queue = dict.fromkeys(["9_0", "7_1"], Queued("PENDING", "JobHeldUser"))
-    releaser = Releaser(sweep.scheduler)
+    releaser = Releaser(sweep)
     for _ in range(5):
         releaser.release(views := sweep.look())
     assert sweep.scheduler.released == ["9_0"] * 3
     assert display.remarks(views) == ["To start the jobs that are held: scontrol release 9_0"]
+
+
+def test_a_job_that_has_run_and_no_longer_fits_is_replaced_and_one_that_never_fitted_is_not(sweep):
+    attempt = Attempt(0, "7_0", ["node01"], 1, 2, "preemption")
+    sweep.record.run(0).write_status(RunStatus(FORMAT, "pending", 0, "7_0", "7_0", [attempt]))
+    sweep.scheduler.queue = dict.fromkeys(["7_0", "7_1"], Queued("PENDING", "BadConstraints"))
+    Releaser(sweep).release(sweep.look())
+    assert sweep.scheduler.cancelled == ["7_0"]
+    assert [(view.is_unsubmitted, len(view.attempts)) for view in sweep.look()] == [(True, 1), (False, 0)]
 
 
 def test_a_run_that_was_handed_back_is_not_submitted(sweep):

@@ -166,11 +166,15 @@ class JobController:
         return self._job.avoidable(bad, self._context.batch, self._context.script_file) if matters else []
 
     def _view(self, state: AttemptState) -> JobView:
-        """Ask SLURM about the job, and keep asking if we may be the side of a cut link that is cut off."""
+        """Ask SLURM about the job, and keep asking if we may be the side of a cut link that is cut off.
+
+        To exit meanwhile would start srun's countdown. Its kill would reach the controller once the link is
+        back, and hit the job's next life, whose step has the same id.
+        """
         deadline = time.monotonic() + _CUT_OFF_FOR_S
         while (view := self._job.view()).phase == "unknown" and state.lost:
             state.may_be_cut_off = True
-            if self._is_taken() or time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 break
             time.sleep(_ASK_EVERY_S)
         return view

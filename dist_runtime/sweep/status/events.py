@@ -42,7 +42,7 @@ class EventLog:
             yield logging.WARNING, f"note: {view.status.advice}"
         if (
             view.state == "pending"
-            and not view.is_held
+            and not (view.is_held or view.is_stuck)
             and _NEVER_LIFTS.search(view.reason)
             and self._is_new(view.reason)
         ):

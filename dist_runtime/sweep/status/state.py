@@ -41,6 +41,7 @@ class RunState:
     status: RunStatus | None = None
     is_damaged: bool = False
     is_held: bool = False  # by an accident that a release may get past
+    is_stuck: bool = False  # its job has run before, and only a new one will run again
 
     @property
     def index(self) -> int:
@@ -290,6 +291,10 @@ def _waiting(view: RunState, queued: Queued) -> RunState:
     if _HELD_BY_SLURM.search(queued.reason) or (is_successor and queued.reason == "JobHeldUser"):
         reason = f"{queued.reason}; to start it: scontrol release {view.job_id}"
         return replace(view, state="pending", reason=reason, is_held=True)
+    # SLURM 22.05 can say so of a requeued job whose request an identical new job is granted.
+    if queued.reason == "BadConstraints" and view.last and view.last.job_id == view.job_id:
+        reason = f"{queued.reason}; `dist-sweep wait` replaces the job"
+        return replace(view, state="pending", reason=reason, is_stuck=True)
     return replace(view, state="pending", reason=queued.reason)
 
 
