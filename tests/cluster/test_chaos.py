@@ -19,6 +19,7 @@ RUNS = 2 if chaos.IS_LONG else 1
 NODES = [f"node0{number}" for number in range(1, 7)]
 KEYS = "nodes=2 ranks_per_node=2 partition=grace exclusive=true hang_timeout_s=20 max_restarts=30 max_num_timeout=1000"
 KEYS += " mem=2G"
+ENV = {"TMPDIR": "/var/tmp", "OMP_NUM_THREADS": "1"}  # as the unbroken run has; BatchNorm's sums depend on it
 
 
 @pytest.mark.timeout(400 + 100 * FAULTS)
@@ -33,7 +34,7 @@ def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
                 (disk / str(number)).mkdir()
                 (project.path / "sweep").symlink_to(disk / str(number))
                 project.app(chaos.APP)
-                sweep = project.sweep(KEYS, f"x=range({RUNS})", f"+recipe={SEED + number}", TMPDIR="/var/tmp")
+                sweep = project.sweep(KEYS, f"x=range({RUNS})", f"+recipe={SEED + number}", **ENV)
                 thrower.torment(project, sweep, RUNS, FAULTS)
                 sweep.succeeds()
                 thrower.finish_repairs()
