@@ -15,7 +15,8 @@ from unittest import mock
 import psutil
 
 from dist_runtime.node.context import JobContext
-from dist_runtime.node.leader.controller import JobController, lead
+from dist_runtime.node.leader.controller import JobController
+from dist_runtime.node.leader.loop import lead
 from dist_runtime.node.supervisor import Supervisor
 from dist_runtime.protocol.channel import Channel
 from dist_runtime.protocol.node_messages import FromRank, Heartbeat, Notice, Stack, Start
@@ -23,7 +24,7 @@ from dist_runtime.protocol.rank_messages import Exited, Failed, Listening, Repor
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Author, Batch, Code, Layout, Pickled, Policy, Run, Sweep
 from dist_runtime.record.status import Failure
-from dist_runtime.scheduler.interface import JobView, Task
+from dist_runtime.scheduler.interface import JobView, Peer, Task
 
 RANKS_PER_NODE = 8
 
@@ -46,6 +47,12 @@ class _Job:
     def view(self) -> JobView:
         self._count()
         return JobView("running")
+
+    def peers(self) -> dict[str, Peer]:
+        return {}
+
+    def cancel_pending(self, job_ids: list[str]) -> None:
+        """Do nothing: the simulated sweep has one job."""
 
     def keep_others_off(self, nodes: list[str], batches: object) -> None:
         """Do nothing: the simulated sweep has one job."""

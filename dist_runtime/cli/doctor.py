@@ -17,7 +17,8 @@ from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.slurm import require_slurm, send_warning
 from dist_runtime.sweep.cancel import cancel_runs
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 
 _DEFAULT_KEYS = ["nodes=2", "timeout_min=5", "max_restarts=0", "rendezvous_timeout_s=120", "name=dist-doctor"]
 _ADVICE = {
@@ -108,6 +109,8 @@ def rehearse(keys: Sequence[str], preset: Path | None, patience_s: float) -> tup
         f"hydra.sweep.dir={folder.name}",
         "hydra.launcher.wait=false",
         "hydra.launcher.max_num_timeout=1",
+        "++hydra.launcher.runs_at_once=1",
+        "++hydra.launcher.runs_per_gpu=1",
     ]
     defaults = [f"hydra.launcher.{key}" for key in (*_DEFAULT_KEYS, "snapshot=false")]
     command = [sys.executable, "-m", "dist_runtime.cli.allreduce", "-m", *defaults, *given, *fixed]
@@ -115,10 +118,7 @@ def rehearse(keys: Sequence[str], preset: Path | None, patience_s: float) -> tup
     submitted = subprocess.run(command, capture_output=True, text=True)
     if submitted.returncode != 0:
         shutil.rmtree(folder)
-        hint = (
-            "Give doctor the keys that your jobs need here, such as partition=NAME account=NAME, or nodes=1."
-        )
-        return False, f"{submitted.stderr.partition('Set the environment variable')[0].strip()}\n{hint}"
+        return False, _why_not_submitted(submitted.stderr)
     view = _await(open_sweep(str(folder)).sweep_state, patience_s)
     if view.state == "completed":
         shutil.rmtree(folder, ignore_errors=True)
@@ -131,6 +131,19 @@ def rehearse(keys: Sequence[str], preset: Path | None, patience_s: float) -> tup
     account = display.explain(view, in_full=True)
     advice = next((f"{advice}\n" for pattern, advice in _ADVICE.items() if re.search(pattern, account)), "")
     return False, f"{account}\n{advice}Its files are in {folder}"
+
+
+def _why_not_submitted(stderr: str) -> str:
+    if missing := re.search(r"Interpolation key '(.*?)' not found", stderr):
+        key = re.search(r"full_key: (?:hydra\.launcher\.)?(\S+)", stderr)
+        return (
+            f"The preset reads ${{{missing[1]}}} from your app's config, which doctor does not have. "
+            f"Give doctor a value for the key that uses it, as in {key[1] if key else 'KEY'}=VALUE."
+        )
+    if "Could not override 'hydra.launcher.max_restarts'" in stderr:
+        return "The preset is not yet one of dist_slurm. Make its first line `defaults: [dist_slurm]`."
+    hint = "Give doctor the keys that your jobs need here, such as partition=NAME account=NAME, or nodes=1."
+    return f"{stderr.partition('Set the environment variable')[0].strip()}\n{hint}"
 
 
 def _choice_of(preset: Path | None) -> list[str]:

@@ -7,7 +7,7 @@ from dist_runtime.cli.selection import Opened, choose
 from dist_runtime.errors import UsageError
 from dist_runtime.record import folder
 from dist_runtime.scheduler.logs import LogFolder
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
 
 
 def most_telling(views: list[RunState]) -> RunState:
@@ -43,16 +43,18 @@ def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:
     own = folder.rank_log(output_dir, rank)
     if rank != 0:
         return [own]
+    if own.exists():  # the run shared its job with others
+        return [own, folder.failure_log(output_dir)]
     if opened.sweep.is_local:  # its streams went to the terminal
         return [*sorted(output_dir.glob("*.log")), folder.failure_log(output_dir)]
+    if view.queue and not view.attempts:  # its job's logs are those of other runs
+        return []
     patterns = {batch.logs for batch, _ in opened.sweep_state.batches.values() if batch.logs}
     folders = [
         LogFolder(opened.sweep_state.record.locate(opened.sweep, Path(base)), below)
         for base, below in patterns
     ]
     jobs = dict.fromkeys(filter(None, [*(attempt.job_id for attempt in view.attempts), view.job_id]))
-    if own.exists():  # the run shared its job with others
-        return [own, folder.failure_log(output_dir)]
     return [
         path for job in jobs for logs in folders for path in (logs.batch_log(job), *logs.first_task_logs(job))
     ]

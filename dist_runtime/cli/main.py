@@ -18,7 +18,7 @@ from dist_runtime.scheduler.slurm import require_slurm
 from dist_runtime.sweep import detach
 from dist_runtime.sweep.cancel import await_stops, cancel_runs
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.system import files
 
 _MOST_ROWS = 50

@@ -11,7 +11,7 @@ import jinja2
 from dist_runtime.cli import timeline
 from dist_runtime.cli.selection import Opened
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,15 @@ def render(opened: Opened, views: list[RunState]) -> str:
     ]
     keys = list(dict.fromkeys(key for row in rows for key in row.values))
     varying = [key for key in keys if len({row.values.get(key) for row in rows}) > 1]
+    attempts = [attempt for view in views for attempt in view.attempts]
+    idle = [
+        span
+        for queue in opened.sweep_state.read_queues()
+        for span in timeline.idle(queue.lives, attempts, queue.alive, now)
+    ]
+    spans = [*(span for row in rows for span in row.spans), *idle]
     spent = Counter[str]()
-    for span in (span for row in rows for span in row.spans):
+    for span in spans:
         spent[span.phase] += span.seconds * span.nodes  # type: ignore[assignment]
     pages = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
@@ -63,7 +70,8 @@ def render(opened: Opened, views: list[RunState]) -> str:
         varying=varying,
         constant=[f"{key}={rows[0].values[key]}" for key in keys if key not in varying],
         by_override={key: groups for key in varying if (groups := _by_value(rows, key))},
-        goodput=timeline.goodput(span for row in rows for span in row.spans),
+        goodput=timeline.goodput(spans),
+        idle_s=sum(span.seconds for span in idle),
         spent=spent,
         phases=timeline.PHASES,
         longest_s=max((row.seconds for row in rows), default=0) or 1,

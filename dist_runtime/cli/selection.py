@@ -8,7 +8,8 @@ from pathlib import Path
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import RECORD_NAME, SweepRecord
 from dist_runtime.record.plan import Sweep
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.system.files import DamagedRecord, NewerFormat
 
 _DEEPEST = 6

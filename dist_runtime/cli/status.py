@@ -5,7 +5,7 @@ from typing import Any
 from dist_runtime.cli.selection import Opened
 from dist_runtime.record.status import Attempt, Failure
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
 
 
 def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:

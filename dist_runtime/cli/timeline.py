@@ -1,13 +1,15 @@
 """Where a run's time went, as pure functions of its attempts."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from dist_runtime.record.queue import Life
 from dist_runtime.record.status import Attempt, Steps
 
-Phase = Literal["queued", "starting", "training", "saving", "redone", "ending"]
-PHASES: tuple[Phase, ...] = ("queued", "starting", "training", "saving", "redone", "ending")
+Phase = Literal["queued", "starting", "training", "saving", "redone", "ending", "idle"]
+PHASES: tuple[Phase, ...] = ("queued", "starting", "training", "saving", "redone", "ending", "idle")
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Span:
     phase: Phase
     seconds: float
     attempt: int
-    nodes: int = 0  # allocated
+    nodes: float = 0  # allocated; a slot is its share of one
 
 
 def spans(attempts: Sequence[Attempt], submitted: dict[int, float], is_live: bool, now: float) -> list[Span]:
@@ -29,23 +31,41 @@ def spans(attempts: Sequence[Attempt], submitted: dict[int, float], is_live: boo
     clock = 0.0
     for number, attempt in enumerate(attempts):
         is_running = is_live and attempt is attempts[-1] and attempt.ended is None
-        end = attempt.ended or (
-            now if is_running else attempt.steps.last_at if attempt.steps else attempt.started
-        )
+        end = attempt.ended or (now if is_running else _last_seen(attempt))
+        nodes = len(attempt.hosts) / attempt.slots.count
         since = max(clock, submitted.get(attempt.plan, attempt.started))
         # Between a restart in place and the attempt before it, the nodes are still ours.
         is_restart = (
             number > 0 and attempts[number - 1].ended_by in ("crash", "hang") and attempt.started - since < 2
         )
         found.append(
-            Span("starting", attempt.started - since, number, len(attempt.hosts))
+            Span("starting", attempt.started - since, number, nodes)
             if is_restart
             else Span("queued", attempt.started - since, number)
         )
         keeps_all = is_running or attempt.ended_by == "completed"
         parts = _parts(attempt, end, _kept_share(attempt, attempts[number + 1 :], keeps_all))
-        found += [Span(phase, seconds, number, len(attempt.hosts)) for phase, seconds in parts]
+        found += [Span(phase, seconds, number, nodes) for phase, seconds in parts]
         clock = end
+    return [span for span in found if span.seconds > 0]
+
+
+def idle(
+    lives: Mapping[str, Life], attempts: Iterable[Attempt], alive: Container[str], now: float
+) -> list[Span]:
+    """For each life of a queue's jobs, how long its slots were empty. Jobs in `alive` may still run."""
+    by_life = defaultdict(list)
+    for attempt in attempts:
+        by_life[attempt.life].append(attempt)
+    latest = {life.job_id: name for name, life in sorted(lives.items(), key=lambda each: each[1].started)}
+    found = []
+    for name, life in lives.items():
+        own = by_life[name]
+        last_seen = max((each.ended or _last_seen(each) for each in own), default=life.started)
+        end = life.ended or (now if life.job_id in alive and latest[life.job_id] == name else last_seen)
+        used_s = sum((each.ended or end) - each.started for each in own)
+        nodes = len(own[0].hosts) if own else 1
+        found.append(Span("idle", life.slots * (end - life.started) - used_s, 0, nodes / life.slots))
     return [span for span in found if span.seconds > 0]
 
 
@@ -54,6 +74,10 @@ def goodput(of: Iterable[Span]) -> float | None:
     allocated = [(span.phase, span.seconds * span.nodes) for span in of]
     total = sum(seconds for _, seconds in allocated)
     return sum(seconds for phase, seconds in allocated if phase == "training") / total if total else None
+
+
+def _last_seen(attempt: Attempt) -> float:
+    return attempt.steps.last_at if attempt.steps else attempt.started
 
 
 def _parts(attempt: Attempt, end: float, kept: float) -> list[tuple[Phase, float]]:

@@ -56,7 +56,7 @@ class ControlServer:
     """The leader's connections to all supervisors. It admits only those who could read its token."""
 
     def __init__(self, context: JobContext) -> None:
-        self._context = context
+        self.context = context
         self._token = secrets.token_hex(16)
         self._full = asyncio.Event()
         self._members: dict[tuple[int, int], Member] = {}
@@ -72,6 +72,10 @@ class ControlServer:
     def broadcast(self, message: FromLeader) -> None:
         for member in self._members.values():
             member.channel.send(message)
+
+    def discard(self, message: ToLeader) -> None:
+        """Forget any such message that has not been taken yet."""
+        self._events = deque(event for event in self._events if event[1] != message)
 
     async def next_event(self, timeout_s: float) -> tuple[Member, ToLeader | None] | None:
         """A member's message, or its None once it is gone. None if the time runs out first."""
@@ -97,7 +101,7 @@ class ControlServer:
         return [never_arrived(name) for name in self._missing()]
 
     async def _admit_all(self, note_absent: Callable[[list[str]], None]) -> None:
-        policy, is_alone = self._context.batch.policy, self._context.batch.layout.nodes == 1
+        policy, is_alone = self.context.batch.policy, self.context.batch.layout.nodes == 1
         addresses = [network.LOOPBACK]
         if not is_alone:
             addresses = await asyncio.to_thread(network.own_addresses, policy.network_interface)
@@ -106,7 +110,7 @@ class ControlServer:
         server = await asyncio.start_server(
             self._admit, sock=listener, limit=MAX_LINE, backlog=network.BACKLOG
         )
-        path = self._context.record.meeting_file(self._context.job.task.life)
+        path = self.context.meeting_file
         try:
             await asyncio.to_thread(disk.insist, lambda: own.publish(path))
             if not await self._fills_within(min(_COMPLAIN_AFTER_S, policy.rendezvous_timeout_s)):
@@ -137,7 +141,7 @@ class ControlServer:
         place = hello.node_rank, hello.local_id
         self._members[place] = Member(hello, channel)
         self._listeners[place] = tasks.spawn(self._listen(self._members[place]))
-        if len(self._members) == self._context.batch.layout.tasks:
+        if len(self._members) == self.context.batch.layout.tasks:
             self._full.set()
 
     def _is_ours(self, hello: Hello) -> bool:
@@ -148,14 +152,21 @@ class ControlServer:
             message = await member.channel.receive_within(SILENCE_S)
             if isinstance(message, Heartbeat):
                 member.channel.send(Alive())
+                # Nobody takes the events of an empty slot.
+                if (
+                    self._events
+                    and self._events[-1][0] is member
+                    and isinstance(self._events[-1][1], Heartbeat)
+                ):
+                    self._events.pop()
             self._events.append((member, message))
             self._has_events.set()
             if message is None:
                 return
 
     def _missing(self) -> list[str]:
-        local_ids = range(self._context.batch.layout.tasks_per_node)
-        names = enumerate(self._context.job.task.node_names)
+        local_ids = range(self.context.batch.layout.tasks_per_node)
+        names = enumerate(self.context.job.task.node_names)
         return [name for node, name in names if any((node, each) not in self._members for each in local_ids)]
 
 
@@ -166,7 +177,7 @@ async def join(context: JobContext) -> Channel[FromLeader]:
     leader, has_complained = None, False
     # A little longer than the leader, whose account is the better one.
     while (waited := time.monotonic() - started) < context.batch.policy.rendezvous_timeout_s + 5:
-        if leader := await asyncio.to_thread(endpoint.look_up, context.record.meeting_file(task.life)):
+        if leader := await asyncio.to_thread(endpoint.look_up, context.meeting_file):
             hello = Hello(leader.token, task.node_rank, task.local_id, task.node_name, VERSION)
             for address in leader.addresses_to_try():
                 if channel := await _connect(address, leader.port, hello):

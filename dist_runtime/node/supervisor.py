@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import functools
 import logging
 import logging.handlers
 import os
@@ -16,8 +17,10 @@ from msgspec.structs import replace
 from dist_runtime.errors import StartupError
 from dist_runtime.node import aftermath, rendezvous, tasks
 from dist_runtime.node.context import JobContext
+from dist_runtime.node.fork_servers import ForkServers
 from dist_runtime.node.leader.attempt_state import AttemptState
-from dist_runtime.node.leader.controller import JobController, lead
+from dist_runtime.node.leader.controller import JobController
+from dist_runtime.node.leader.loop import lead
 from dist_runtime.node.worker_group import WorkerGroup
 from dist_runtime.protocol.channel import Channel
 from dist_runtime.protocol.node_messages import (
@@ -40,11 +43,12 @@ from dist_runtime.record.folder import SweepRecord
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.script import AFTERMATH, AFTERMATH_OFFSET
 from dist_runtime.scheduler.shell import ENV_MARK
-from dist_runtime.system import processes
+from dist_runtime.system import files, processes
 
 log = logging.getLogger(__name__)
 
 _TURN_S = 2
+_FILES_PER_RANK = 8
 
 
 def main() -> None:
@@ -55,12 +59,17 @@ def main() -> None:
         more, variables = more[: more.index(ENV_MARK)], more[more.index(ENV_MARK) + 1 :]
         os.environ.update({**dict(each.split("=", 1) for each in variables), **os.environ})
     record = SweepRecord(Path(folder))
+    if not files.names_in(record.path):
+        sys.exit(
+            f"{folder} cannot be seen from this job. Put it on a file system that the nodes share, and bind "
+            "it into any container."
+        )
     sweep, batch = record.read_sweep(), record.read_batch(int(number))
     context = JobContext(record, sweep, batch, backends.current_job(record, batch, is_local=sweep.is_local))
     if more[:1] == [AFTERMATH]:
         sys.exit(AFTERMATH_OFFSET + aftermath.close(context, *more[1:]))
     controller = JobController(context)
-    if not controller.writers:
+    if not controller.writers and context.queue is None:
         log.info("Nothing is left for job %s to do", context.job.task.job_id)
         sys.exit(controller.exit_status)
     processes.adopt_orphans()
@@ -90,17 +99,34 @@ def _take_over(context: JobContext, host: str, what: str) -> int:
 
 
 async def _supervise(context: JobContext, controller: JobController) -> int:
-    supervisor = Supervisor(context, WorkerGroup)
-    serving = tasks.spawn(supervisor.serve())
+    slots = context.each_slot()
+    processes.allow_open_files(len(slots) * _FILES_PER_RANK * (context.batch.layout.ranks_per_task + 1))
+    loop, servers = asyncio.get_running_loop(), ForkServers(context)
+    supervisors = [Supervisor(slot, functools.partial(WorkerGroup, servers)) for slot in slots]
+
+    def pass_on(number: int) -> None:
+        for supervisor in supervisors:
+            supervisor.send(Notice(number))
+
+    for number in processes.NOTICES:
+        loop.add_signal_handler(number, pass_on, int(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
+    serving = [tasks.spawn(supervisor.serve()) for supervisor in supervisors]
     try:
-        return await tasks.run_guarded(lead(context, controller) if context.hosts_leader else serving)
+        return await tasks.run_guarded(lead(context, controller) if context.hosts_leader else serving[0])
     finally:
-        serving.cancel()
-        supervisor.close()
+        for number in processes.NOTICES:  # our own requeue sends one
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
+        for task in serving:
+            task.cancel()
+        servers.close()
+        for supervisor in supervisors:
+            supervisor.close()
 
 
 class Supervisor:
-    """One task's link between the leader and the task's ranks."""
+    """One task's link between the leader and the task's ranks in one slot."""
 
     def __init__(
         self, context: JobContext, make_ranks: Callable[[JobContext, Callable[[FromRank], None]], WorkerGroup]
@@ -110,9 +136,6 @@ class Supervisor:
         self._attempt: AttemptId | None = None
         self._unsent: list[ToLeader] = []
         self._ranks = make_ranks(context, self.send)  # it imports torch while the nodes meet
-        for number in processes.NOTICES:
-            asyncio.get_running_loop().add_signal_handler(number, self.send, Notice(int(number)))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.NOTICES)
 
     async def serve(self) -> int:
         """Obey the leader until it says to leave, or is lost. Returns the task's exit status."""
@@ -134,9 +157,6 @@ class Supervisor:
         return await self._stand_in(rendezvous.why_lost(self._leader))
 
     def close(self) -> None:
-        for number in processes.NOTICES:  # our own requeue sends one
-            asyncio.get_running_loop().remove_signal_handler(number)
-            signal.signal(number, signal.SIG_IGN)
         self._ranks.close()
 
     def send(self, message: ToLeader) -> None:

@@ -33,13 +33,18 @@ def placements(layout: Layout, node_rank: int, local_id: int) -> list[Placement]
 
 def fork_server_environment(context: JobContext, inherited: Mapping[str, str]) -> dict[str, str]:
     """The fork server's environment, which has what libraries read as they are imported."""
-    layout, available = context.batch.layout, context.job.task.cpus
+    layout, slots = context.batch.layout, context.batch.slots.count
+    available = context.job.task.cpus // slots
     cpus = min(available, layout.cpus_per_task or available)
     env = {"OMP_NUM_THREADS": str(max(1, cpus // layout.ranks_per_task))}
     if interface := context.batch.policy.network_interface:
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    env |= {**inherited, **context.runs[0].startup_env, COMMAND_VARIABLE: context.sweep.fingerprint}
-    if layout.ranks_per_task > 1 or not os.path.exists(f"/proc/self/fd/{env.get('PMI_FD', 'none')}"):
+    env |= {
+        **inherited,
+        **(context.runs or context.batch.runs)[0].startup_env,
+        COMMAND_VARIABLE: context.sweep.fingerprint,
+    }
+    if layout.ranks_per_task * slots > 1 or not os.path.exists(f"/proc/self/fd/{env.get('PMI_FD', 'none')}"):
         env.pop("PMI_FD", None)  # in a rank, that number would be some other file's
     return env
 
@@ -58,8 +63,8 @@ def assignments(
     context: JobContext, start: Start, inherited: Mapping[str, str], interface: str | None, scratch_dir: str
 ) -> list[Assignment]:
     """What each rank of this task is told for an attempt, its environment included."""
-    task, layout = context.job.task, context.batch.layout
-    run = next(run for run in context.runs if run.index == start.attempt.run)
+    task, layout, run = context.job.task, context.batch.layout, start.run
+    shares_job = context.batch.runs_per_job > 1 or context.queue is not None
     recordings = folder.flight_recorder_prefix(
         folder.output_dir(context.sweep, run, start.first_job_id), start.attempt.number
     )
@@ -90,7 +95,7 @@ def assignments(
             rank=place.rank,
             notice_s=context.batch.policy.signal_delay_s,
             scratch_dir=scratch_dir,
-            has_own_log=place.rank != 0 or (context.batch.runs_per_job > 1 and not context.job.is_foreground),
+            has_own_log=place.rank != 0 or (shares_job and not context.has_terminal),
             env=shared | torchrun_environment(place, start.master_address, start.master_port),
         )
         for place in placements(layout, task.node_rank, task.local_id)

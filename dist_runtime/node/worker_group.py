@@ -2,14 +2,9 @@
 
 import asyncio
 import contextlib
-import os
-import secrets
 import shutil
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +12,7 @@ from pathlib import Path
 
 from dist_runtime.node import native_errors, tasks, worker_env
 from dist_runtime.node.context import JobContext
+from dist_runtime.node.fork_servers import HURRIED_CLEAR_S, ForkServers
 from dist_runtime.node.probe import Probe
 from dist_runtime.protocol.channel import MAX_LINE, Channel
 from dist_runtime.protocol.failure_kinds import MEMORY_CURE
@@ -24,7 +20,6 @@ from dist_runtime.protocol.node_messages import (
     CHECK_GPUS,
     CLEAR,
     FORK,
-    ForkServerConfig,
     FromRank,
     Heartbeat,
     Stack,
@@ -32,11 +27,9 @@ from dist_runtime.protocol.node_messages import (
 )
 from dist_runtime.protocol.rank_messages import Assignment, Exited, Failed, Report, Stop
 from dist_runtime.record import folder
-from dist_runtime.record.plan import Replay
 from dist_runtime.record.status import Failure
-from dist_runtime.system import files, leases, memory, network, processes
+from dist_runtime.system import memory, network, processes
 
-_HURRIED_CLEAR_S = 20
 _CLEAR_WHILE_IMPORTING_S = 1
 _IDLE_S = 10
 
@@ -50,19 +43,17 @@ class _Rank:
 
 
 class WorkerGroup:
-    """Starts, watches and kills one task's ranks, and passes what they say to `report`."""
+    """Starts, watches and kills one task's ranks in one slot, and passes what they say to `report`."""
 
-    def __init__(self, context: JobContext, report: Callable[[FromRank], None]) -> None:
-        self._context, self._report = context, report
-        self._env = worker_env.fork_server_environment(context, os.environ)
+    def __init__(self, servers: ForkServers, context: JobContext, report: Callable[[FromRank], None]) -> None:
+        self._servers, self._context, self._report = servers, context, report
         self._ranks: list[_Rank] = []
-        self._scratch_dir = os.path.join(tempfile.gettempdir(), f"dist-{secrets.token_hex(6)}")
-        self._staged, self._holds = leases.Register(), leases.Holds()
+        self._scratch_dir = servers.scratch_dir(context.slot)
         self._start_fork_server()
 
     async def start(self, start: Start) -> None:
         """Fork the ranks of an attempt, from a new fork server if the last has ended."""
-        if self._fork_server.poll() is not None:
+        if not self._has_fork_server():
             self._control.close()
             self._start_fork_server()
         elif start.doubts_gpus:
@@ -71,7 +62,7 @@ class WorkerGroup:
         await asyncio.to_thread(shutil.rmtree, self._scratch_dir, ignore_errors=True)
         interface = network.interface_towards(start.master_address)
         for assignment in worker_env.assignments(
-            self._context, start, self._env, interface, self._scratch_dir
+            self._context, start, self._servers.env, interface, self._scratch_dir
         ):
             self._ranks.append(await self._fork(assignment))
 
@@ -95,15 +86,16 @@ class WorkerGroup:
             *(probe.stack(self._context.job.task.node_name, is_doomed) for probe in living)
         )
 
-    async def clear(self, patience_s: float = _HURRIED_CLEAR_S) -> bool:
+    async def clear(self, patience_s: float = HURRIED_CLEAR_S) -> bool:
         """Kill the ranks and all that they started. False if some process lives on.
 
         What they say from here on is not passed on.
         """
         ranks, self._ranks = self._ranks, []
         deadline = time.monotonic() + patience_s
-        await asyncio.to_thread(self._keep_staged)
-        timeout_s = patience_s if any(rank.probe.progress.pid for rank in ranks) else _CLEAR_WHILE_IMPORTING_S
+        await asyncio.to_thread(self._servers.keep_staged)
+        pids = [pid for rank in ranks if (pid := rank.probe.progress.pid)]
+        timeout_s = patience_s if pids else _CLEAR_WHILE_IMPORTING_S
         for rank in ranks:
             rank.relay.cancel()
             rank.link.close()
@@ -115,61 +107,32 @@ class WorkerGroup:
             answer = asyncio.get_running_loop().sock_recv(self._control, 1)
             if await asyncio.wait_for(answer, timeout_s):
                 return True
-        return await asyncio.to_thread(self._kill_everything, max(1, deadline - time.monotonic()))
+        self._control.close()
+        left_s = max(1, deadline - time.monotonic())
+        if self._context.batch.slots.count == 1:
+            return await asyncio.to_thread(self._servers.kill_all, left_s)
+        self._start_fork_server()  # which kills the last, and so this slot's ranks and no others
+        return await asyncio.to_thread(processes.await_deaths, pids, left_s)
 
     def close(self) -> None:
-        """Kill all that is left, and remove the task's temporary and staged files."""
-        self._kill_everything(_HURRIED_CLEAR_S)
         self._control.close()
-        shutil.rmtree(self._scratch_dir, ignore_errors=True)
-        self._holds.release()
-        self._staged.remove_unheld()
-
-    def _keep_staged(self) -> None:
-        """Hold on to the folders that the ranks have staged, for the next attempt or run."""
-        for staged in self._staged.folders():
-            with contextlib.suppress(OSError):
-                self._holds.take(staged)
-
-    def _kill_everything(self, timeout_s: float) -> bool:
-        is_clean = processes.kill_descendants(timeout_s)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._fork_server.wait(1)
-        return is_clean
 
     def _start_fork_server(self) -> None:
-        layout, policy, sweep = self._context.batch.layout, self._context.batch.policy, self._context.sweep
-        task = self._context.job.task
         self._oom_kills_at_start = memory.oom_kills()
-        self._control, theirs = socket.socketpair()
-        self._control.setblocking(False)
-        config = ForkServerConfig(
-            control_fd=theirs.fileno(),
-            register_fd=self._staged.fd,
-            layout=layout,
-            local_ranks=[place.local_rank for place in worker_env.placements(layout, 0, task.local_id)],
-            rendezvous_timeout_s=policy.rendezvous_timeout_s,
-            binds_cpus=policy.binds_cpus and not worker_env.is_placed_by_openmp(self._env),
-            preload=policy.preload,
-            import_root=sweep.app.import_root if isinstance(sweep.app, Replay) else None,
-            code=self._context.batch.code,
-            scratch_dir=self._scratch_dir,
-        )
-        entry = processes.entry_arguments("dist_runtime.worker.forkserver")
-        command = [sys.executable, "-u", *sweep.python_flags, *entry, files.encode(config).decode()]
-        with theirs, processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            self._fork_server = subprocess.Popen(
-                command,
-                env=self._env,
-                pass_fds=[theirs.fileno(), self._staged.fd, *worker_env.pmi_fds(self._env)],
-            )
+        self._control = self._servers.start(self._context.slot)
+
+    def _has_fork_server(self) -> bool:
+        try:
+            return self._control.recv(1, socket.MSG_PEEK) != b""
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
 
     async def _fork(self, assignment: Assignment) -> _Rank:
         ours, theirs = socket.socketpair()
         probe = Probe(assignment.rank)
         log = _stderr_file(assignment)
         stderr = native_errors.Relay() if log is None and assignment.layout.device == "cuda" else None
-        socket.send_fds(ours, [b"p"], [self._staged.fd, *probe.fds, *([stderr.fd] if stderr else [])])
+        socket.send_fds(ours, [b"p"], [self._servers.staged.fd, *probe.fds, *([stderr.fd] if stderr else [])])
         # If the fork server has died, the link closes unused and says so.
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._control, [FORK], [theirs.fileno()])

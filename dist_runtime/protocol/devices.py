@@ -1,10 +1,11 @@
 """Which GPUs are a rank's own. torch is imported only by the functions that ask it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from dist_runtime.errors import StartupError
-from dist_runtime.record.plan import Layout
+from dist_runtime.record.plan import Layout, Slots
 
 if TYPE_CHECKING:
     import torch
@@ -72,6 +73,16 @@ def narrowed(env: Mapping[str, str], layout: Layout, local_rank: int, *, is_rocm
     visible = listed.split(",") if listed else [str(number) for number in range(count)]
     own = ",".join(visible[number] for number in devices_in(layout, local_rank, len(visible)))
     return dict.fromkeys(["CUDA_VISIBLE_DEVICES", *(["HIP_VISIBLE_DEVICES"] if is_rocm else [])], own)
+
+
+def of_slot(env: Mapping[str, str], layout: Layout, slots: Slots, slot: int) -> dict[str, str]:
+    """The variables by which the runs in a slot see their own GPUs and no others."""
+    if not layout.gpus_per_node:
+        return {}
+    # To the job, each share of its GPUs is what a rank's are to a run.
+    shares = Layout(1, 1, slots.count // slots.per_gpu, layout.gpus_per_node, layout.device, None)
+    is_rocm = os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
+    return narrowed(env, shares, slots.share_of(slot), is_rocm=is_rocm)
 
 
 def why_no_gpu() -> str:

@@ -1,19 +1,23 @@
 """What supervisors and their leader say to each other, and what a fork server is told."""
 
+import struct
+
 from msgspec import Struct
 
 from dist_runtime.protocol.rank_messages import Report
-from dist_runtime.record.plan import Code, Layout
+from dist_runtime.record.plan import Code, Layout, Run, Slots
 from dist_runtime.record.status import Steps
 
 # Stored batch scripts hold this name, so it must go on working.
 SUPERVISOR_MODULE = "dist_runtime.node.supervisor"
 # Raise it with any change below. The tasks of one job can differ if the package is upgraded as they start.
-VERSION = 1
+VERSION = 2
 HEARTBEAT_S = 1
 
 # A supervisor's commands to its fork server.
 FORK, CLEAR, CHECK_GPUS = b"f", b"c", b"g"
+# Its one command to the parent of several slots' fork servers, which comes with the new server's socket.
+SLOT_NUMBER = struct.Struct("H")
 
 
 class ForkServerConfig(Struct, frozen=True):
@@ -22,6 +26,7 @@ class ForkServerConfig(Struct, frozen=True):
     control_fd: int
     register_fd: int
     layout: Layout
+    slots: Slots
     local_ranks: list[int]
     rendezvous_timeout_s: int
     binds_cpus: bool
@@ -29,6 +34,11 @@ class ForkServerConfig(Struct, frozen=True):
     import_root: str | None
     code: Code
     scratch_dir: str
+
+
+def scratch_dir_of(first: str, slot: int) -> str:
+    """A slot's temporary folder, given that of the first."""
+    return f"{first}-{slot}" if slot else first
 
 
 class AttemptId(Struct, frozen=True):
@@ -111,6 +121,7 @@ class Start(Struct, frozen=True, tag=True):
     """Fork the ranks of this attempt."""
 
     attempt: AttemptId
+    run: Run
     first_job_id: str
     master_address: str
     master_port: int

@@ -19,47 +19,13 @@ _BAD_FOR_S = 24 * 3600
 
 
 @dataclass(frozen=True)
-class RunRecord:
-    """One run's folder in the record."""
+class JobRecord:
+    """A folder that holds what concerns a whole job: that of its first run, or its own in a queue."""
 
     path: Path
 
-    @property
-    def result_file(self) -> Path:
-        return self.path / "result.pkl"
-
-    def trace_file(self, rank: int) -> Path:
-        return self.path / f"trace-{rank}.jsonl"
-
-    def resolvers_file(self, attempt: int) -> Path:
-        return self.path / f"resolvers-{attempt}.pkl"
-
-    def meeting_file(self, life: str) -> Path:
-        return self.path / f"meeting-{life}.json"
-
-    def read_status(self) -> RunStatus | None:
-        try:
-            return files.read_versioned(self.path / "status.json", RunStatus, FORMAT)
-        except FileNotFoundError:
-            return None
-
-    def write_status(self, status: RunStatus) -> None:
-        files.write(self.path / "status.json", status)
-
-    def claim(self, plan: int, job_id: str, handed_back_by: int | None = None) -> str:
-        """Claim the run for a job, and return the job that has it: the first to ask.
-
-        A second one exists only if SLURM took a batch that it denied.
-        """
-        link = self.path / (f"owner-{plan}" + ("" if handed_back_by is None else f"-{handed_back_by}"))
-        self.path.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            link.symlink_to(job_id)  # a name and a content in one atomic step
-        return disk.reread(lambda: os.readlink(link))
-
-    def owner(self, plan: int) -> str | None:
-        link = self.path / f"owner-{plan}"
-        return disk.reread(lambda: os.readlink(link) if link.is_symlink() else None)
+    def meeting_file(self, life: str, slot: int = 0) -> Path:
+        return self.path / (f"meeting-{life}-{slot}.json" if slot else f"meeting-{life}.json")
 
     def claim_closing(self, life: str) -> bool:
         """Claim the right to say how this life of the job ends. True for one caller only."""
@@ -67,19 +33,6 @@ class RunRecord:
 
     def is_closed(self, life: str) -> bool:
         return self._is_marked(f"closed-{life}")
-
-    def cancel(self, plan: int) -> None:
-        self._mark(f"cancelled-{plan}")
-
-    def is_cancelled(self, plan: int) -> bool:
-        return self._is_marked(f"cancelled-{plan}")
-
-    def sweep_up(self) -> None:
-        """Remove what killed writers left. Only while none of the run's processes is writing."""
-        for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*", "resolvers-*"):
-            for leftover in self.path.glob(pattern):
-                with contextlib.suppress(OSError):
-                    leftover.unlink()
 
     def _mark(self, name: str) -> bool:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -95,6 +48,60 @@ class RunRecord:
         except FileNotFoundError:
             return False
         return True
+
+
+class RunRecord(JobRecord):
+    """One run's folder in the record."""
+
+    @property
+    def result_file(self) -> Path:
+        return self.path / "result.pkl"
+
+    def trace_file(self, rank: int) -> Path:
+        return self.path / f"trace-{rank}.jsonl"
+
+    def resolvers_file(self, attempt: int) -> Path:
+        return self.path / f"resolvers-{attempt}.pkl"
+
+    def read_status(self) -> RunStatus | None:
+        try:
+            return files.read_versioned(self.path / "status.json", RunStatus, FORMAT)
+        except FileNotFoundError:
+            return None
+
+    def write_status(self, status: RunStatus) -> None:
+        files.write(self.path / "status.json", status)
+
+    def claim(self, plan: int, holder: str, after: int | str | None = None) -> str:
+        """Claim the run for a job or one of its lives, and return the one that has it: the first to ask.
+
+        It can be claimed again `after` a batch that has handed it back, or a life that is over.
+        """
+        link = self._owner_link(plan, after)
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            link.symlink_to(holder)  # a name and a content in one atomic step
+        return disk.reread(lambda: os.readlink(link))
+
+    def owner(self, plan: int, after: str | None = None) -> str | None:
+        link = self._owner_link(plan, after)
+        return disk.reread(lambda: os.readlink(link) if link.is_symlink() else None)
+
+    def cancel(self, plan: int) -> None:
+        self._mark(f"cancelled-{plan}")
+
+    def is_cancelled(self, plan: int) -> bool:
+        return self._is_marked(f"cancelled-{plan}")
+
+    def sweep_up(self) -> None:
+        """Remove what killed writers left. Only while none of the run's processes is writing."""
+        for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*", "resolvers-*"):
+            for leftover in self.path.glob(pattern):
+                with contextlib.suppress(OSError):
+                    leftover.unlink()
+
+    def _owner_link(self, plan: int, after: int | str | None) -> Path:
+        return self.path / (f"owner-{plan}" if after is None else f"owner-{plan}-{after}")
 
 
 @dataclass(frozen=True)
@@ -127,10 +134,14 @@ class SweepRecord:
     def failed_starts_dir(self) -> Path:
         return self.path / "failed-starts"
 
+    @property
+    def queues_dir(self) -> Path:
+        return self.path / "queues"
+
     def create(self) -> None:
         """Make the record's folders. Those that jobs fill come now, or NFS would remember them as missing."""
         self.path.mkdir(parents=True)
-        for folder in (self.path / "runs", self.bad_nodes_dir, self.failed_starts_dir):
+        for folder in (self.path / "runs", self.queues_dir, self.bad_nodes_dir, self.failed_starts_dir):
             folder.mkdir()
 
     def code_dir(self, name: str) -> Path:

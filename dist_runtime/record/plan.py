@@ -89,6 +89,29 @@ class Layout(Struct, frozen=True):
         return self.ranks_per_node * self.gpus_per_rank
 
 
+class Slots(Struct, frozen=True):
+    """How many runs a job does side by side, and how many of them share each GPU."""
+
+    count: int = 1
+    per_gpu: int = 1
+
+    def gpus(self, layout: Layout) -> int:
+        """The job's GPUs per node, for runs of this layout."""
+        return self.count // self.per_gpu * layout.gpus_per_node
+
+    def share_of(self, slot: int) -> int:
+        """The number of the slot's share of the GPUs. Slots take turns, so that a few runs spread out."""
+        return slot % (self.count // self.per_gpu)
+
+    def place_of(self, slot: int) -> int:
+        """The slot's place if they are ordered by their GPUs, as their CPUs should be."""
+        return self.share_of(slot) * self.per_gpu + self.on_gpus_of(slot).index(slot)
+
+    def on_gpus_of(self, slot: int) -> range:
+        """The slots that have the same GPUs as this one."""
+        return range(self.share_of(slot), self.count, self.count // self.per_gpu)
+
+
 class Policy(Struct, frozen=True):
     """The launcher keys that supervisors act on."""
 
@@ -156,7 +179,10 @@ class Author(Struct, frozen=True):
 
 
 class Batch(Struct, frozen=True):
-    """Runs of one group that are submitted together. Each job takes the next `runs_per_job` of them."""
+    """Runs of one group that are submitted together, as one job for each `runs_per_job` of them.
+
+    A job does those very runs, unless it takes its runs from a queue.
+    """
 
     number: int
     plan: int
@@ -172,6 +198,8 @@ class Batch(Struct, frozen=True):
     hidden_variables: list[str] = []  # from sbatch, since they would beat the script
     has_time_min: bool = False
     names_clusters: bool = False
+    slots: Slots = Slots()
+    queue: int | None = None  # the number of the plan's group whose runs its jobs share
 
     @property
     def jobs(self) -> int:

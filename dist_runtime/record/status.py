@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from dist_runtime.record.exceptions import RemoteException
+from dist_runtime.record.plan import Slots
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
 EndedBy = Literal["completed", "timeout", "preemption", "crash", "hang", "node_failure", "cancelled"]
@@ -77,6 +78,8 @@ class Attempt(Struct, frozen=True):
     started_late: bool = False  # other runs had used up some of its job's time
     life: str = ""  # of its job
     disk_trouble: str = ""  # why the sweep folder could not be written as the attempt failed
+    slots: Slots = Slots()  # of its job
+    slot: int = 0
 
     @property
     def account(self) -> str:

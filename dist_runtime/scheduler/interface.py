@@ -1,6 +1,6 @@
 """A scheduler as the launcher sees it, and a job as its own supervisors see it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -21,8 +21,8 @@ class Queued:
 class Scheduler(Protocol):
     """What the login node asks of a scheduler, besides submitting."""
 
-    def pause(self) -> None:
-        """Wait for a while, during which jobs make progress."""
+    def pause(self, meanwhile: Callable[[], object] = bool) -> None:
+        """Wait for a while, during which jobs make progress. A long wait calls `meanwhile` now and then."""
 
     def is_due(self) -> bool:
         """Whether enough time has passed to ask the scheduler again."""
@@ -81,6 +81,18 @@ class Task:
     node_name: str  # as SLURM knows it, which need not be the host name
     node_names: list[str]
     cpus: int
+    cluster: str | None = None
+
+
+@dataclass(frozen=True)
+class Peer:
+    """One of the user's jobs that has not ended, as another job sees it."""
+
+    life: str
+    script: Path
+    is_pending: bool
+    is_running: bool
+    is_held: bool  # by the user, or as a successor
 
 
 class Job(Protocol):
@@ -90,6 +102,12 @@ class Job(Protocol):
     is_foreground: bool  # the launcher shares our terminal and reports for us
 
     def view(self) -> JobView: ...
+
+    def peers(self) -> dict[str, Peer]:
+        """The user's jobs on this cluster, by id. Empty if the scheduler does not answer."""
+
+    def cancel_pending(self, job_ids: list[str]) -> None:
+        """Cancel those of these jobs that have not started."""
 
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         """Those of the nodes that the job can do without, the first ones if not all."""

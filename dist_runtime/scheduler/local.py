@@ -1,6 +1,7 @@
-"""This machine as a scheduler: one supervisor at a time, on the user's terminal."""
+"""This machine as a scheduler: one supervisor at a time."""
 
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import psutil
@@ -17,19 +18,25 @@ import psutil
 from dist_runtime.protocol.node_messages import SUPERVISOR_MODULE
 from dist_runtime.record.plan import Batch, Submission
 from dist_runtime.scheduler.environment import outside_any_job
-from dist_runtime.scheduler.interface import JobView, Queued, Scheduler, Task
+from dist_runtime.scheduler.interface import JobView, Peer, Queued, Scheduler, Task
+from dist_runtime.scheduler.logs import log_folder_of
 from dist_runtime.system import processes
+
+log = logging.getLogger(__name__)
+
+_SHOW_EVERY_S = 0.5
 
 
 class LocalScheduler(Scheduler):
     """Runs the submitted jobs one after another, while the launcher waits."""
 
     def __init__(self) -> None:
-        self._queue: deque[tuple[str, list[str], dict[str, str]]] = deque()
+        self._queue: deque[tuple[str, list[str], dict[str, str], Path | None]] = deque()
         self._ended: dict[str, Queued] = {}
 
     def submit(self, batch: Batch, command: list[str], submitit_folder: str) -> Submission:
-        submission = Submission(f"{os.getpid()}-{batch.number}")
+        """Queue a batch's jobs. They get the terminal, unless the batch names a folder for their logs."""
+        submission, logs = Submission(f"{os.getpid()}-{batch.number}"), log_folder_of(batch)
         for position in range(batch.jobs):
             job_id = batch.job_id(submission, position)
             env = {
@@ -38,19 +45,18 @@ class LocalScheduler(Scheduler):
                 "SUBMITIT_LOCAL_JOB_ID": job_id,
                 "SUBMITIT_LOCAL_POSITION": str(position),
             }
-            self._queue.append((job_id, command, env))
+            self._queue.append((job_id, command, env, logs.batch_log(job_id) if logs else None))
         return submission
 
-    def pause(self) -> None:
+    def pause(self, meanwhile: Callable[[], object] = bool) -> None:
         if not self._queue:  # another process runs them
             time.sleep(0.5)
             return
-        job_id, command, env = self._queue.popleft()
-        sys.stdout.flush()
-        # In a session of its own, the terminal's Ctrl-C reaches the run through us alone.
-        with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
-            supervisor = subprocess.Popen(command, env=outside_any_job() | env, start_new_session=True)
+        job_id, command, env, log_file = self._queue.popleft()
+        supervisor = _start(command, outside_any_job() | env, log_file)
         with _forwarding_notices(supervisor) as received:
+            if log_file is not None:
+                _show_until_done(supervisor, received, meanwhile)
             status = supervisor.wait()
         self._ended[job_id] = Queued(processes.describe_exit(status), is_over=True)
         for number in received - {signal.SIGUSR2}:
@@ -77,6 +83,31 @@ class LocalScheduler(Scheduler):
 
     def release(self, job_id: str, submission: Submission) -> None:
         """Do nothing: no local job is ever held."""
+
+
+def _start(command: list[str], env: dict[str, str], log_file: Path | None) -> subprocess.Popen[bytes]:
+    sys.stdout.flush()
+    if log_file is not None:
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        log_file.open("ab") if log_file else contextlib.nullcontext() as output,
+        processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES),
+    ):
+        # In a session of its own, the terminal's Ctrl-C reaches the run through us alone.
+        return subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+
+
+def _show_until_done(
+    supervisor: subprocess.Popen[bytes], received: set[int], show: Callable[[], object]
+) -> None:
+    has_told = False
+    while supervisor.poll() is None:
+        if signal.SIGINT in received and not has_told:
+            log.warning("Asking the runs to save and stop; Ctrl-C again ends them now")
+            has_told = True
+        show()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            supervisor.wait(_SHOW_EVERY_S)
 
 
 def _supervised_jobs() -> set[str | None]:
@@ -124,6 +155,12 @@ class LocalJob:
 
     def view(self) -> JobView:
         return JobView("running")
+
+    def peers(self) -> dict[str, Peer]:
+        return {}
+
+    def cancel_pending(self, job_ids: list[str]) -> None:
+        """Do nothing: a local queue has one job."""
 
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         return []

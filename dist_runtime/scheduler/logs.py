@@ -37,11 +37,15 @@ class LogFolder:
         return "\n".join(tails[:_MOST_LOGS])
 
 
+def log_folder_of(batch: Batch) -> LogFolder | None:
+    """Where a batch's jobs write, or None if they have the terminal."""
+    return LogFolder(Path(batch.logs[0]), batch.logs[1]) if batch.logs else None
+
+
 def last_words_of(batch: Batch | None, job_id: str) -> str:
     """The end of the logs of one of a batch's jobs. Empty for a batch that has no log folder."""
-    if batch is None or batch.logs is None:
-        return ""
-    return LogFolder(Path(batch.logs[0]), batch.logs[1]).last_words(job_id)
+    logs = log_folder_of(batch) if batch else None
+    return logs.last_words(job_id) if logs else ""
 
 
 def _tail(path: Path) -> str:

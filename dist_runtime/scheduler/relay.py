@@ -1,4 +1,4 @@
-"""SLURM's commands for a supervisor in a container that has none: the batch script runs them for it.
+"""SLURM's commands for a supervisor in a container where they do not work: the batch script runs them for it.
 
 A request is a file of NUL-ended words in a folder that only the user can enter. The answer is three files.
 """
@@ -15,6 +15,10 @@ from dist_runtime.system import backoff, files
 _LONGEST_S = 300
 
 STOP_LINES = ['kill -KILL "$dist_relay_pid"; wait "$dist_relay_pid" 2>/dev/null; rm -rf "$dist_relay"']
+
+
+class NoAnswer(SlurmError):
+    """The batch script has not run the command. Its node may be dead."""
 
 
 def start_lines(prefix: Path) -> list[str]:
@@ -48,7 +52,7 @@ def run(folder: Path, command: Sequence[str], timeout_s: float | None) -> str:
     answers = (_answer(ask, "status") for _ in backoff.tries(timeout_s or _LONGEST_S))
     if not (status := next(filter(None, answers), "")):
         ask.unlink(missing_ok=True)
-        raise SlurmError(f"{command[0]} is not on the PATH here, and the batch script did not run it for us")
+        raise NoAnswer(f"{command[0]} does not work here, and the batch script did not run it for us")
     if status != "0":
         raise SlurmError(_answer(ask, "err") or f"{command[0]} exited with status {status}")
     return _answer(ask, "out")

@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from dist_runtime.errors import UsageError
@@ -67,7 +67,7 @@ class SlurmScheduler(Scheduler):
         with _as_our_errors(request, script_file):
             return _sbatch(request, script_file, "--test-only").strip()
 
-    def pause(self) -> None:
+    def pause(self, meanwhile: Callable[[], object] = bool) -> None:
         time.sleep(self._slowing(0.2, 5))
 
     def is_due(self) -> bool:

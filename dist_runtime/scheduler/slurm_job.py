@@ -8,9 +8,9 @@ import functools
 import logging
 import math
 import os
-import shutil
 import signal
 import socket
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,7 +21,7 @@ from dist_runtime.record.plan import Batch
 from dist_runtime.scheduler import commands, exclusion, job_view, relay, site
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.environment import CLUSTER_NAMES
-from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView, Task
+from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView, Peer, Task
 from dist_runtime.system import processes
 from dist_runtime.system.hostlist import expand_hosts
 
@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 _USUAL_KILL_WAIT_S = 30
 _LONGEST_PAUSE_S = 10
+_FIRST_TRIAL_S = 1  # without a config, a command searches DNS for many seconds of a notice
+_PEERS_FIELDS = "JobArrayID:|,State:|,RestartCnt:|,Reason:|,Command:|"
 
 
 class SlurmJob:
@@ -45,7 +47,9 @@ class SlurmJob:
         if self._array_index is not None:
             # The last element has the array's own id, and that bare id would mean every element.
             job_id = f"{env['SLURM_ARRAY_JOB_ID']}_{self._array_index}"
-        self._relay_dir, self._cluster = relay_dir(job_id), env.get("SLURM_CLUSTER_NAME")
+        self._relay_dir, self._has_reached_slurm = relay_dir(job_id), False
+        self._trial_s = _FIRST_TRIAL_S
+        self._asking, self._asked_at, self._answer = threading.Lock(), -math.inf, JobView("unknown")
         self._hidden = [*CLUSTER_NAMES, *batch.hidden_variables]
         cpus_on_node = int(env.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
         self.task = Task(
@@ -57,19 +61,47 @@ class SlurmJob:
             node_name=env.get("SLURMD_NODENAME") or socket.gethostname(),
             node_names=expand_hosts(env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]),
             cpus=int(env.get("SLURM_CPUS_PER_TASK") or cpus_on_node // batch.layout.tasks_per_node),
+            cluster=env.get("SLURM_CLUSTER_NAME"),
         )
 
     def view(self) -> JobView:
-        """Ask the controller once what is happening to this job."""
+        """Ask the controller what is happening to this job. Callers who come together share one answer."""
+        called_at = time.monotonic()
+        with self._asking:
+            if self._asked_at <= called_at:
+                self._asked_at, self._answer = time.monotonic(), self._view()
+            return self._answer
+
+    def peers(self) -> dict[str, Peer]:
         try:
-            view = self._ask()
+            answer = self._run(
+                "squeue",
+                "--noheader",
+                "--all",
+                "--array",
+                f"--user={os.getuid()}",
+                "-O",
+                _PEERS_FIELDS,
+                timeout_s=15,
+            )
         except SlurmError as error:
-            log.warning("SLURM does not say what is happening to this job (%s)", error)
-            return JobView("unknown")
-        # Only we can carry such a job on, and SLURM is about to kill us.
-        if view.phase == "ending" and view.cause != "cancelled":
-            return replace(view, kill_wait_s=self._kill_wait_s)
-        return view
+            log.warning("SLURM does not list the sweep's other jobs (%s)", error)
+            return {}
+        rows = ([field.strip() for field in row] for row in commands.rows_in(answer, 5))
+        return {
+            job_id: Peer(
+                f"{job_id}-{restarts}",
+                Path(script.removesuffix("|")),
+                is_pending=state == "PENDING",
+                is_running=state == "RUNNING",
+                is_held=reason == "JobHeldUser",
+            )
+            for job_id, state, restarts, reason, script in rows
+        }
+
+    def cancel_pending(self, job_ids: list[str]) -> None:
+        with contextlib.suppress(SlurmError):  # one that starts all the same ends at once
+            self._run("scancel", "--quiet", "--state=PENDING", *job_ids)
 
     def avoidable(self, nodes: list[str], batch: Batch, script: Path) -> list[str]:
         is_accepted = functools.partial(exclusion.is_accepted, self._run, batch, script)
@@ -145,6 +177,17 @@ class SlurmJob:
         except SlurmError as error:
             log.warning("`%s` failed: %s", " ".join(command), error)
 
+    def _view(self) -> JobView:
+        try:
+            view = self._ask()
+        except SlurmError as error:
+            log.warning("SLURM does not say what is happening to this job (%s)", error)
+            return JobView("unknown")
+        # Only we can carry such a job on, and SLURM is about to kill us.
+        if view.phase == "ending" and view.cause != "cancelled":
+            return replace(view, kill_wait_s=self._kill_wait_s)
+        return view
+
     def _ask(self) -> JobView:
         job = f"--jobs={self.task.job_id}"
         answer = self._run("squeue", "--noheader", "--states=all", job, "-O", job_view.FIELDS, timeout_s=15)
@@ -173,7 +216,7 @@ class SlurmJob:
             "--dependency=",  # it was met, and SLURM may have forgotten the jobs that it names
             *([] if self._array_index is None else [f"--array={self._array_index}"]),
             *([f"--exclude={exclusion.with_users_own(batch.exclude, avoided)}"] if avoided else []),
-            *([f"--clusters={self._cluster}"] if batch.names_clusters and self._cluster else []),
+            *([f"--clusters={self.task.cluster}"] if batch.names_clusters and self.task.cluster else []),
             "--hold",
         ]
 
@@ -206,11 +249,27 @@ class SlurmJob:
         return submitted_id if self._array_index is None else f"{submitted_id}_{self._array_index}"
 
     def _run(self, *command: str, timeout_s: float | None = 60) -> str:
-        if shutil.which(command[0]) is None and self._relay_dir.is_dir():
-            return relay.run(self._relay_dir, command, timeout_s)
+        # The relay dies with the batch script's node, so it is the second choice, and never a final one.
+        if self._relay_dir.is_dir() and not self._reaches_slurm():
+            try:
+                return relay.run(self._relay_dir, command, timeout_s)
+            except relay.NoAnswer:
+                self._trial_s *= 4
+                raise
+        return self._run_here(*command, timeout_s=timeout_s)
+
+    def _run_here(self, *command: str, timeout_s: float | None) -> str:
         # Some process trackers send the job's SIGTERM to our commands too.
         with processes.signal_mask(signal.SIG_BLOCK, processes.NOTICES):
             return commands.run(*command, timeout_s=timeout_s, without=self._hidden)
+
+    def _reaches_slurm(self) -> bool:
+        """Whether our own commands work. A container may have them, and lack their config or munge."""
+        if not self._has_reached_slurm:
+            with contextlib.suppress(SlurmError):
+                self._run_here("squeue", "--noheader", f"--jobs={self.task.job_id}", timeout_s=self._trial_s)
+                self._has_reached_slurm = True
+        return self._has_reached_slurm
 
 
 def _insist(action: Callable[[], T], most_unknown: float = math.inf) -> T:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from dist_runtime.errors import UsageError
 from dist_runtime.scheduler.interface import Unreachable
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +18,9 @@ def cancel_runs(sweep_state: SweepState, indices: Collection[int]) -> list[int]:
     for view in chosen.values():
         sweep_state.record.run(view.index).cancel(view.plan)
     views = sweep_state.look(asking=False)
-    shared = {view.job_id for view in views if view.is_live and view.index not in chosen}
-    jobs = {
-        view.job_id: view.submission
-        for view in views
-        if view.index in chosen and view.job_id and view.submission and view.job_id not in shared
-    }
+    shared = sweep_state.jobs_of(view for view in views if view.is_live and view.index not in chosen)
+    theirs = sweep_state.jobs_of(view for view in views if view.index in chosen)
+    jobs = {job_id: submission for job_id, (_, submission) in theirs.items() if job_id not in shared}
     try:
         sweep_state.scheduler.cancel(jobs)
     except Unreachable as error:

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from dist_runtime.sweep.status.display import printable
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ def farewell(sweep_state: SweepState) -> str:
         return "Nothing was submitted."
     if _run_here(sweep_state):
         return f"Stopped. To go on from the checkpoints:{next_commands(sweep_state, 'resume')}"
-    arrays = dict.fromkeys(view.job_id.partition("_")[0] for view in views if view.is_live and view.job_id)
+    jobs = sweep_state.jobs_of(view for view in views if view.is_live)
+    arrays = dict.fromkeys(job_id.partition("_")[0] for job_id in jobs)
     text = (
         f"The jobs ({' '.join(arrays) or 'none yet'}) go on without this process. To come back, or end them:"
     )

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from dist_runtime.record.plan import FORMAT
 from dist_runtime.record.status import RunStatus
 from dist_runtime.scheduler.interface import Unreachable
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,9 @@ class Releaser:
             return
         log.warning("SLURM will not start job %s again, so another takes its place", job_id)
         with contextlib.suppress(OSError, Unreachable):
-            for view in runs:
+            if queue := runs[0].queue:
+                queue.record.hand_back(batch.number)
+            for view in [] if queue else runs:
                 status = view.status or RunStatus(FORMAT, "pending", view.plan, job_id, job_id, [])
                 self._record.run(view.index).write_status(
                     replace(

@@ -26,7 +26,8 @@ from dist_runtime.sweep.plan.planner import Planner, group_by_keys, script_env
 from dist_runtime.sweep.resume_check import verdict
 from dist_runtime.sweep.resume_check.runs import CheckRuns, Scratch
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit import dry_run, submitter
 from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.sweep.watch import watch

@@ -13,7 +13,8 @@ from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
 from dist_runtime.record.status import RunStatus
 from dist_runtime.sweep.plan import code_snapshot, validation
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit.submitter import Submitter, check
 from dist_runtime.system import files
 

@@ -16,7 +16,7 @@ from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Sweep
 from dist_runtime.sweep.plan.planner import PlannedRun, Planner
 from dist_runtime.sweep.status.display import explain
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.system import backoff, disk, files
 
 

@@ -13,7 +13,8 @@ from rich.text import Text
 from dist_runtime.sweep.holds import Releaser
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.events import MANY_RUNS, EventLog
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit.submitter import Submitter
 
 log = logging.getLogger(__name__)
@@ -29,37 +30,58 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
 
     Meanwhile it submits what the site had no room for, and releases jobs that are held by accident.
     """
-    console, sweep_state, is_local = Console(), submitter.sweep_state, submitter.sweep_state.is_local
-    # A local run has the terminal to itself.
-    is_live = console.is_terminal and sys.stdout.isatty() and not is_local
-    events = EventLog(tells_routine=not is_live, tells_restarts=not is_local)
+    sweep_state = submitter.sweep_state
     pace, releaser = _Pace(submitter), Releaser(sweep_state)
-    counted, counts = time.monotonic(), ""
-    with Live(console=console, auto_refresh=False) if is_live else contextlib.nullcontext() as live:
+
+    def look(asking: bool = False) -> tuple[list[RunState], list[RunState]]:
+        everything = sweep_state.look(asking=asking)
+        views = [view for view in everything if indices is None or view.index in indices]
+        screen.show(views)
+        return everything, views
+
+    with _Screen(sweep_state) as screen:
         while True:
             is_asking = sweep_state.scheduler.is_due()
-            everything = sweep_state.look(asking=is_asking)
-            if is_asking:
-                releaser.release(everything)
-            views = [view for view in everything if indices is None or view.index in indices]
-            for level, text in events.since_last(views):
-                if live:
-                    console.print(Text(text, "red" if level > logging.WARNING else "yellow"), soft_wrap=True)
-                else:
-                    log.log(level, "%s", text)
-            if live:
-                live.update(display.table(views, max(5, console.height - 6)), refresh=True)
+            everything, views = look(is_asking)
             if not any(view.is_live for view in views):
                 break
-            if not live and len(views) > MANY_RUNS and time.monotonic() - counted > _COUNTS_EVERY_S:
-                counted, before, counts = time.monotonic(), counts, display.counts(views)
-                if counts != before:
-                    log.info("%s", counts)
+            if is_asking:
+                releaser.release(everything)
             pace.feed_if_room(everything)
-            sweep_state.scheduler.pause()
-    if not live:
+            sweep_state.scheduler.pause(meanwhile=look)
+    if not screen.has_table:
         log.info("%s", display.counts(views))
     return views
+
+
+class _Screen(contextlib.ExitStack):
+    """Tells what has happened to the runs, above their table if there is a terminal for it."""
+
+    def __init__(self, sweep_state: SweepState) -> None:
+        super().__init__()
+        self._console, self._live = Console(), None
+        # A local run that is alone has the terminal to itself, and tells of its own restarts.
+        is_ours = not sweep_state.is_local or any(batch.logs for batch, _ in sweep_state.batches.values())
+        self.has_table = is_ours and self._console.is_terminal and sys.stdout.isatty()
+        if self.has_table:
+            self._live = self.enter_context(Live(console=self._console, auto_refresh=False))
+        self._events = EventLog(tells_routine=not self.has_table, tells_restarts=is_ours)
+        self._counted, self._counts = time.monotonic(), ""
+
+    def show(self, views: list[RunState]) -> None:
+        for level, text in self._events.since_last(views):
+            if self._live:
+                self._console.print(
+                    Text(text, "red" if level > logging.WARNING else "yellow"), soft_wrap=True
+                )
+            else:
+                log.log(level, "%s", text)
+        if self._live:
+            self._live.update(display.table(views, max(5, self._console.height - 6)), refresh=True)
+        elif len(views) > MANY_RUNS and time.monotonic() - self._counted > _COUNTS_EVERY_S:
+            self._counted, before, self._counts = time.monotonic(), self._counts, display.counts(views)
+            if self._counts != before:
+                log.info("%s", self._counts)
 
 
 class _Pace:

@@ -1,8 +1,8 @@
-"""Binding ranks to the CPUs that are nearest their GPUs."""
+"""Dividing CPUs among runs, and binding ranks to those that are nearest their GPUs."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from dist_runtime.system.hostlist import expand_numbers
@@ -28,3 +28,18 @@ def bindings(allowed: frozenset[int], near: Sequence[frozenset[int]]) -> list[fr
         if 2 * len(cpus) / ranks < len(allowed) / len(chosen):
             return [allowed] * len(chosen)
     return chosen
+
+
+def divide(
+    cpus: Collection[int], parts: int, system: Path = Path("/sys/devices/system/cpu")
+) -> list[list[int]]:
+    """CPUs in parts of nearly one size, which keep cores and sockets together."""
+
+    def place(cpu: int) -> tuple[int, ...]:
+        with contextlib.suppress(OSError, ValueError):
+            topology = system / f"cpu{cpu}" / "topology"
+            return (*(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), cpu)
+        return 0, 0, cpu
+
+    ordered = sorted(cpus, key=place)
+    return [ordered[len(cpus) * part // parts : len(cpus) * (part + 1) // parts] for part in range(parts)]

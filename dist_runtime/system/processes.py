@@ -5,6 +5,7 @@ import ctypes
 import resource
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 import psutil
@@ -93,6 +94,12 @@ def kill_descendants(timeout_s: float) -> bool:
         if not any(map(_is_alive, descendants)):
             return True
     return False
+
+
+def await_deaths(pids: Iterable[int], timeout_s: float) -> bool:
+    """Wait until these processes are gone. False if some live on."""
+    since, waited_for = time.time(), list(pids)
+    return any(not any(lives_since(pid, since) for pid in waited_for) for _ in backoff.tries(timeout_s))
 
 
 def _is_alive(process: psutil.Process) -> bool:

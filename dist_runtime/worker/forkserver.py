@@ -21,7 +21,7 @@ from dist_runtime.protocol.node_messages import CHECK_GPUS, CLEAR, FORK, ForkSer
 from dist_runtime.protocol.rank_messages import Exited, Failed, Report
 from dist_runtime.record.status import Failure
 from dist_runtime.system import files, leases, numa, processes
-from dist_runtime.worker import fast_exit, gpu_check, preload
+from dist_runtime.worker import fast_exit, gpu_check, preload, slot_servers
 from dist_runtime.worker import main as rank_main
 
 
@@ -30,6 +30,9 @@ def main() -> NoReturn:
     config = files.decode(os.fsencode(sys.argv[1]), ForkServerConfig)
     processes.adopt_orphans()
     problem = _preload(config)
+    if config.slots.count > 1:
+        config, slots_problem = slot_servers.serve(config)
+        problem = problem or slots_problem
     with socket.socket(fileno=config.control_fd) as control:
         link_fd = _ForkServer(control, config, problem).serve()
     os.close(config.register_fd)

@@ -51,9 +51,16 @@ def test_one_array_per_shape_and_a_refused_shape_queues_nothing(lab, cluster):
 
 
 @pytest.mark.slow
-def test_a_container_with_no_slurm_commands_saves_and_requeues(lab, cluster):
+@pytest.mark.parametrize(
+    "hide",
+    [
+        "for name in squeue scontrol sbatch scancel; do mount --bind /dev/null $(command -v $name); done",
+        "mount -t tmpfs tmpfs /etc/slurm; unset SLURM_CONF",
+    ],
+    ids=["no commands", "no config"],
+)
+def test_a_container_without_slurm_saves_and_requeues(lab, cluster, hide):
     cluster.app(TRAINS)
-    hide = "for name in squeue scontrol sbatch scancel; do mount --bind /dev/null $(command -v $name); done"
     cluster.write(
         "container", f"""#!/bin/sh\nexec unshare --mount sh -c '{hide}; exec "$@"' - "$@" """
     ).chmod(0o755)

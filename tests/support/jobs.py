@@ -1,12 +1,30 @@
 """A job's context with a stand-in for SLURM, and a clock that moves only when code sleeps."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
 
 from dist_runtime.node.context import JobContext
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import FORMAT, Author, Batch, Code, Layout, Pickled, Policy, Run, Sweep
+from dist_runtime.record.plan import (
+    FORMAT,
+    Author,
+    Batch,
+    Code,
+    Group,
+    Layout,
+    Pickled,
+    Plan,
+    Policy,
+    Run,
+    Slots,
+    Submission,
+    Sweep,
+)
 from dist_runtime.scheduler.interface import JobView, Task
+from dist_runtime.scheduler.slurm import SlurmScheduler
+from dist_runtime.system import files
 
 
 @dataclass
@@ -18,10 +36,17 @@ class FakeJob:
     next_job: object = "7"  # or the error that `carry_on` raises
     is_foreground: bool = False
     calls: list = field(default_factory=list)
+    others: dict = field(default_factory=dict)
     others_keep_off: list = field(default_factory=list)
 
     def view(self):
         return self.views.pop(0) if len(self.views) > 1 else self.views[0]
+
+    def peers(self):
+        return self.others
+
+    def cancel_pending(self, job_ids):
+        self.calls.append(("cancel_pending", job_ids))
 
     def avoidable(self, nodes, batch, script):
         return nodes
@@ -42,6 +67,23 @@ class FakeJob:
         self.calls.append(("give_way", successor))
 
 
+class FakeSite(SlurmScheduler):
+    """SLURM as the login node sees it."""
+
+    def __init__(self):
+        super().__init__()
+        self.queue, self.released, self.cancelled = {}, [], []
+
+    def look(self, jobs):
+        return self.queue
+
+    def release(self, job_id, submission):
+        self.released.append(job_id)
+
+    def cancel(self, jobs):
+        self.cancelled += jobs
+
+
 def make_context(folder, *, nodes=2, runs=1, **job):
     name, hosts = str(folder), [f"node{number}" for number in range(nodes)]
     sweep = Sweep(FORMAT, "id", 0, name, False, "python", "", Pickled([]), [], name, "app", None, [], [])
@@ -51,6 +93,18 @@ def make_context(folder, *, nodes=2, runs=1, **job):
     return JobContext(
         SweepRecord(folder), sweep, batch, FakeJob(Task("7", "7-0", 0, 0, 0, hosts[0], hosts, 1), **job)
     )
+
+
+def make_queue_context(folder, *, runs, slots, per_gpu=1, job_id="7_0", restarts=0, **job):
+    """One life of a job of array 7, which has two that share the runs."""
+    context = make_context(folder, nodes=1, runs=runs, next_job=job_id, **job)
+    task = replace(context.job.task, job_id=job_id, life=f"{job_id}-{restarts}")
+    batch = structs.replace(context.batch, slots=Slots(slots, per_gpu), queue=0, runs_per_job=-(-runs // 2))
+    record = context.sweep_record
+    if record.add_plan(Plan(0, 0, Code([]), [Group({}, batch.runs)])):
+        files.write(record.batch_file(0), batch)
+        files.write(record.submission_file(0), Submission("7"))
+    return replace(context, batch=batch, job=replace(context.job, task=task))
 
 
 class FakeClock:

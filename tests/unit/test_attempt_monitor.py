@@ -9,7 +9,8 @@ import pytest
 
 from dist_runtime.errors import StartupError
 from dist_runtime.node import rendezvous, tasks
-from dist_runtime.node.leader.controller import JobController, lead
+from dist_runtime.node.leader.controller import JobController
+from dist_runtime.node.leader.loop import lead
 from dist_runtime.protocol import endpoint
 from dist_runtime.protocol.channel import CUT_SHORT
 from dist_runtime.protocol.node_messages import (
@@ -91,7 +92,7 @@ def test_a_slow_write_does_not_delay_the_order_to_stop(tmp_path, monkeypatch):
 def test_the_deadline_counts_from_the_signal_and_ranks_that_will_not_die_are_left(tmp_path):
     context, states = make_context(tmp_path, nodes=1), []
     controller = JobController(context)
-    conclude, asked = controller.conclude, []
+    close, asked = controller.close_attempt, []
 
     def answer_late():
         asked.append(time.monotonic())
@@ -107,7 +108,8 @@ def test_the_deadline_counts_from_the_signal_and_ranks_that_will_not_die_are_lef
         await leading
         channel.close()
 
-    context.job.view, controller.conclude = answer_late, lambda state: states.append(state) or conclude(state)
+    context.job.view = answer_late
+    controller.close_attempt = lambda writer, state: states.append(state) or close(writer, state)
     asyncio.run(tasks.run_guarded(both()))
     assert states[0].job_deadline < asked[0] + 96.5
     assert (states[0].lost, context.record.read_status().attempts[0].ended_by) == ([], "timeout")

@@ -14,6 +14,7 @@ from dist_runtime.node.leader import controller as controllers
 from dist_runtime.node.leader import status_writer
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.controller import JobController
+from dist_runtime.node.leader.loop import lead
 from dist_runtime.protocol.rank_messages import Exited, Finished, Saved, Stopped
 from dist_runtime.record.folder import RunRecord
 from dist_runtime.record.status import Failure
@@ -54,7 +55,13 @@ def attempt(controller, *events):
     state = AttemptState(2)
     for event in events:
         event(state)
-    return controller.conclude(state)
+    return conclude(controller, state)
+
+
+def conclude(controller, state):
+    """The job's exit status, or None if it stays."""
+    controller.close_attempt(controller.writers[0], state)
+    return controller.leave() if controller.is_leaving else None
 
 
 def record(context, index=0):
@@ -138,7 +145,7 @@ def test_one_survivor_closes_the_attempt_and_a_leader_that_wakes_does_nothing(tm
         (state := AttemptState(2)).lose("node0", "fell silent")
         JobController(context).take_over(state, is_last=False)
     loses_a_node(state := AttemptState(2))
-    assert leader.conclude(state) == os.EX_TEMPFAIL
+    assert conclude(leader, state) == os.EX_TEMPFAIL
     assert context.job.calls == [("carry_on", ["node0"], True)]
     assert context.record.read_status().attempts[0].lost_hosts == ["node0"]
 
@@ -199,7 +206,7 @@ def test_an_exception_while_the_disk_is_full_is_not_the_apps(tmp_path, monkeypat
 def test_a_disk_that_stays_full_fails_the_job_and_is_named(tmp_path, monkeypatch, caplog):
     controller, disk = JobController(context := make_context(tmp_path)), Disk(monkeypatch)
     disk.full_until = 10**6
-    assert asyncio.run(controllers.lead(context, controller)) == 1
+    assert asyncio.run(lead(context, controller)) == 1
     assert f"{tmp_path} has not taken a write for 180 s (No space left on device)" in caplog.text
 
 
@@ -272,3 +279,12 @@ def test_a_leader_that_had_lost_slurm_too_blames_no_other_node(tmp_path, monkeyp
     context = make_context(tmp_path, views=[JobView("unknown"), JobView("requeued")])
     attempt(JobController(context), loses_a_node)
     assert (record(context), context.job.calls) == (("pending", ["node_failure"]), REQUEUED)
+
+
+def test_a_stray_word_in_srun_args_ends_the_run_at_once(tmp_path):
+    context = make_context(tmp_path, nodes=1)
+    context = dataclasses.replace(context, batch=replace(context.batch, logs=(str(tmp_path), "")))
+    (tmp_path / "7_0_log.err").write_text("slurmstepd: error: execve(): local=a: No such file or directory")
+    aftermath.close(context, "2", "srun: error: node0: task 0: Exited with exit code 2")
+    assert (record(context)[0], context.job.calls) == ("failed", [])
+    assert "hydra.launcher.srun_args" in context.record.read_status().attempts[0].failure.what

@@ -14,29 +14,14 @@ from dist_runtime.sweep.holds import Releaser
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.system import disk
-from support.jobs import FakeClock
+from support.jobs import FakeClock, FakeSite
 from support.records import make_record
-
-
-class Site(slurm.SlurmScheduler):
-    def __init__(self):
-        super().__init__()
-        self.queue, self.released, self.cancelled = {}, [], []
-
-    def look(self, jobs):
-        return self.queue
-
-    def release(self, job_id, submission):
-        self.released.append(job_id)
-
-    def cancel(self, jobs):
-        self.cancelled += jobs
 
 
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
     """Two runs, as array 7."""
-    monkeypatch.setattr(backends, "make_scheduler", lambda is_local: Site())
+    monkeypatch.setattr(backends, "make_scheduler", lambda is_local: FakeSite())
     return SweepState(make_record(tmp_path, 2, completed=0), is_local=False)
 
 

@@ -89,7 +89,9 @@ class AttemptMonitor:
         address = server.members[-1].channel.own_address
         writer = self._writer
         doubts_gpus = restart_policy.doubts_gpus(writer.attempts[:-1])
-        server.broadcast(Start(self._id, writer.status.first_job_id, address, port.number, doubts_gpus))
+        server.broadcast(
+            Start(self._id, writer.run, writer.status.first_job_id, address, port.number, doubts_gpus)
+        )
         await self._watch()
         # A job that is about to be left has no need to see its ranks gone, and must not miss its requeue.
         is_leaving = (self._state.has_notice or self._state.lost) and not self._context.job.is_foreground
@@ -153,6 +155,8 @@ class AttemptMonitor:
         latest = {"steps": state.steps, "saved_step": state.saved_step, "announced_end": self._announced_end}
         if writer.trouble or any(getattr(noted, name) != value for name, value in latest.items()):
             await self._on_disk(writer.note, can_resume=state.can_resume, **latest)
+        if self._context.queue is not None and await self._on_disk(writer.is_taken):
+            self._end_within(0)  # SLURM has given this node up, and another job may have the run
         if not state.is_cancelled and await self._on_disk(writer.is_cancelled):
             state.is_cancelled = True
             self._server.broadcast(AskToStop(attempt=self._id))

@@ -1,28 +1,23 @@
-"""The leader's control of one life of a job: which run is next, and whether it is done here or requeued."""
+"""The leader's control of one life of a job: what follows each attempt, and how the job ends or goes on."""
 
-import asyncio
 import contextlib
 import logging
 import math
 import os
-import socket
+import threading
 import time
-from collections import deque
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from dist_runtime.errors import StartupError
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader import bad_nodes, restart_policy
-from dist_runtime.node.leader.attempt import AttemptMonitor
 from dist_runtime.node.leader.attempt_state import AttemptState
+from dist_runtime.node.leader.backlog import make_backlog
 from dist_runtime.node.leader.status_writer import StatusWriter
-from dist_runtime.node.rendezvous import ControlServer
-from dist_runtime.protocol.node_messages import Leave
-from dist_runtime.record.status import Failure
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView
-from dist_runtime.system import disk, processes
+from dist_runtime.system import disk
 
 log = logging.getLogger(__name__)
 
@@ -31,132 +26,144 @@ _ASK_EVERY_S = 10
 _FOR_THE_REQUEUE_S = 2  # of the time that is left, which the record may not use up
 
 
-async def lead(context: JobContext, controller: "JobController") -> int:
-    """Run attempts until the job should end. Returns its exit status, once every supervisor is told it."""
-    processes.allow_open_files(context.batch.layout.tasks)
-    server = ControlServer(context)
-    # In threads, like all that may block: a leader that answers no heartbeat is taken for dead.
-    await asyncio.to_thread(controller.begin)
-    status = None
-    while status is None:
-        state = await _run_attempt(context, server, controller.writers[0])
-        status = await asyncio.to_thread(controller.conclude, state)
-    server.broadcast(Leave(status))
-    return status
+@dataclass
+class _Departure:
+    """What the attempts that have ended ask of the job, once none is under way."""
 
-
-async def _run_attempt(context: JobContext, server: ControlServer, writer: StatusWriter) -> AttemptState:
-    state = AttemptState(context.batch.layout.world_size)
-    await asyncio.to_thread(writer.open_attempt)
-    await asyncio.to_thread(writer.catch_up)
-    try:
-        if writer.trouble is not None:
-            raise StartupError(
-                f"{context.sweep_record.sweep_dir} has not taken a write for {disk.PATIENCE_S} s "
-                f"({writer.trouble.strerror}). Mend that disk, and use `dist-sweep resume`."
-            )
-        state.lost = await server.gather(lambda absent: writer.note(lost_hosts=absent))
-        if not state.lost:
-            await AttemptMonitor(context, server, writer, state).run()
-    except StartupError as error:
-        state.fail(Failure(socket.gethostname(), f"cannot start: {error}", "setup"))
-    return state
+    steps: set[restart_policy.Step] = field(default_factory=set)
+    avoided: list[str] = field(default_factory=list)
+    has_lost_node: bool = False
+    has_disk_trouble: bool = False
 
 
 class JobController:
-    """Carries out the restart policy. Every method may block on the file system or on SLURM.
-
-    Attributes:
-        writers: One for each run that the job has yet to do, the current one first.
-    """
+    """Carries out the restart policy. Every method may block on the file system or on SLURM."""
 
     def __init__(self, context: JobContext) -> None:
         self._context, self._job = context, context.job
-        self._has_claim = False
+        self._has_claim, self._claiming = False, threading.Lock()
+        self._departure = _Departure()
         # A leader that wakes from a freeze must find that the job has moved on without it.
-        self._all = [StatusWriter(context, run, lambda: not self._is_taken()) for run in context.runs]
-        self.writers = deque(writer for writer in self._all if writer.is_ours and not writer.is_cancelled())
+        self.backlog = make_backlog(context, lambda: not self._is_taken())
+
+    @property
+    def writers(self) -> list[StatusWriter]:
+        """One for each run that the job holds and has yet to finish."""
+        return self.backlog.writers
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether no further attempt may start in this allocation."""
+        return not self._departure.steps.isdisjoint(["requeue", "cancel", "end"])
 
     @property
     def exit_status(self) -> int:
-        states = {writer.status.state for writer in self._all}
-        if states == {"completed"}:
+        if self.backlog.states <= {"completed"}:
             return 0
-        return 1 if "failed" in states else os.EX_TEMPFAIL
+        return 1 if "failed" in self.backlog.states else os.EX_TEMPFAIL
 
     def begin(self) -> None:
         """Take up what earlier lives of the job have left."""
+        self.backlog.open()
         for writer in self.writers:
             writer.record.sweep_up()
-        first = self.writers[0]
-        if node := self._context.sweep_record.take_failed_start(self._job.task.job_id):
-            first.add_failed_start(node)
-            bad_nodes.keep_sweep_off(self._context, node)
-        if advice := _advice_on_cpus(self._context):
-            log.warning("%s", advice)
-        first.status = replace(first.status, advice=advice)
+        for first in self.writers[:1]:
+            if node := self._context.sweep_record.take_failed_start(self._job.task.job_id):
+                first.add_failed_start(node)
+                bad_nodes.keep_sweep_off(self._context, node)
+            if advice := _advice_on_cpus(self._context):
+                log.warning("%s", advice)
+            first.status = replace(first.status, advice=advice)
 
-    def conclude(self, state: AttemptState) -> int | None:
-        """Close the first run's attempt. Returns the job's exit status, or None for another attempt here."""
-        writer = self.writers[0]
+    def close_attempt(self, writer: StatusWriter, state: AttemptState) -> bool:
+        """Put an attempt's end on record. Returns whether its slot can take another."""
         is_untroubled = state.is_complete and not state.signals
         view = JobView("running") if is_untroubled else self._view(state)
         goes_on = writer.end_attempt(state, view).state == "pending"
-        if not goes_on:
-            self._move_on()
         bad_nodes.learn(self._context, writer.attempts, has_failed=writer.status.state == "failed")
-        step = restart_policy.what_follows_for_job(
-            state,
-            writer.attempts[-1],
-            is_cancelled=restart_policy.is_job_cancelled(state, view, is_foreground=self._job.is_foreground),
-            run_goes_on=goes_on,
-            has_runs=bool(self.writers),
-        )
-        avoided = (
-            self._nodes_to_avoid(writer, could_stay=step == "stay") if step in ("stay", "requeue") else []
-        )
-        if step == "stay" and set(avoided).isdisjoint(self._job.task.node_names):
-            writer.write(state="running" if goes_on else writer.status.state)
+        step, avoided = self._next_step(writer, state, view, goes_on)
+        departure = self._departure
+        departure.steps.add(step)
+        departure.avoided += avoided
+        if step in ("stay", "retire slot"):
+            is_next = step == "stay" and goes_on and self._context.batch.slots.count == 1
+            writer.write(state="running" if is_next else writer.status.state)
             writer.tell("restarting it in place")
             writer.catch_up()
-            return None
-        # The requeue comes first: with no record of this attempt, the next one still goes on from its save.
-        deadline = state.job_deadline - _FOR_THE_REQUEUE_S if goes_on else math.inf
-        if not self._claim(deadline):
+        else:
+            # The requeue comes first: with no record of this attempt, the next still goes on from its save.
+            deadline = state.job_deadline - _FOR_THE_REQUEUE_S if goes_on else math.inf
+            if not self._claim(deadline):
+                return False
+            writer.write()  # on disk before the requeue, which ends this process
+            writer.catch_up(deadline)
+            writer.tell(f"it will go on, keeping off {', '.join(avoided)}" if avoided else "it will go on")
+            departure.has_lost_node |= bool(writer.attempts[-1].lost_hosts)
+            departure.has_disk_trouble |= writer.trouble is not None
+        if not goes_on:
+            self.backlog.remove(writer)
+        return step == "stay"
+
+    def leave(self) -> int | None:
+        """End the job or carry it on, now that no attempt is under way.
+
+        Returns its exit status, or None if it goes on in this process.
+        """
+        departure, self._departure = self._departure, _Departure()
+        if not self._claim(math.inf):
             return os.EX_TEMPFAIL
-        writer.write()  # on disk before the requeue, which ends this process
-        writer.catch_up(deadline)
-        writer.tell(f"it will go on, keeping off {', '.join(avoided)}" if avoided else "it will go on")
-        if step == "cancel":
-            self._write_all(state="cancelled", reason="it was cancelled")
-        elif step != "end":
+        if "cancel" in departure.steps:
+            self.backlog.write_all(state="cancelled", reason="it was cancelled")
+        status: int | None = 1 if departure.has_disk_trouble else self.exit_status
+        if departure.steps.isdisjoint(["cancel", "end"]) and self.backlog.has_runs():
             # A successor must go on record, so with a disk in trouble a requeue is the better way.
-            has_lost_node = bool(writer.attempts[-1].lost_hosts) and not writer.trouble
-            return self._carry_on(avoided, has_lost_node)
-        return 1 if writer.trouble else self.exit_status
+            has_lost_node = departure.has_lost_node and not departure.has_disk_trouble
+            status = self._carry_on(list(dict.fromkeys(departure.avoided)), has_lost_node)
+        if status is not None:
+            self.backlog.close()
+        return status
 
     def take_over(self, state: AttemptState, *, is_last: bool) -> int:
-        """Close the attempt of a leader that is gone. One of those who try gets to, and `is_last` always."""
+        """Close the attempts of a leader that is gone. One of those who try gets to, and `is_last` always."""
         self._has_claim = is_last
+        if not self._is_taken():
+            self.backlog.open()
         if not self.writers or not self.writers[0].status.is_live or self._is_taken():
             return self.exit_status
-        writer = self.writers[0]
-        if not writer.is_open and self._job.view().phase in ("requeued", "ending"):
+        under_way = [writer for writer in self.writers if writer.is_open]
+        if not under_way and self._job.view().phase in ("requeued", "ending"):
             return os.EX_TEMPFAIL
-        if not writer.is_open and self._is_closed():  # whoever closed it did not get as far as the requeue
-            has_lost_node = any(attempt.lost_hosts for attempt in writer.attempts[-1:])
-            self._carry_on(self._nodes_to_avoid(writer, could_stay=False), has_lost_node)
+        if not under_way and self._is_closed():  # whoever closed it did not get as far as the requeue
+            first = self.writers[0]
+            has_lost_node = any(attempt.lost_hosts for attempt in first.attempts[-1:])
+            self._carry_on(self._nodes_to_avoid(first, could_stay=False), has_lost_node)
             return os.EX_TEMPFAIL
-        writer.recall(state)
-        status = self.conclude(state)
+        for writer in under_way or self.writers[:1]:
+            writer.recall(state)
+            self.close_attempt(writer, state)
+        status = self.leave() if self.is_leaving else None
         return os.EX_TEMPFAIL if status is None else status
 
-    def _move_on(self) -> None:
-        self.writers.popleft()
-        while self.writers and self.writers[0].is_cancelled():
-            self.writers.popleft()
-        if self.writers:
-            self.writers[0].starts_late = True
+    def _next_step(
+        self, writer: StatusWriter, state: AttemptState, view: JobView, goes_on: bool
+    ) -> tuple[restart_policy.Step, list[str]]:
+        """What the job does after this attempt, and the nodes that it should keep off."""
+        ended, is_shared = writer.attempts[-1], self._context.queue is not None
+        # A job that cannot start at all would fail one of the queue's runs in each life.
+        is_hopeless = not state.has_supervisors and ended.failure and ended.failure.kind == "setup"
+        step = restart_policy.what_follows_for_job(
+            state,
+            ended,
+            is_cancelled=restart_policy.is_job_cancelled(state, view, is_foreground=self._job.is_foreground),
+            run_goes_on=goes_on,
+            has_runs=not is_hopeless if is_shared else goes_on or self.backlog.has_runs(besides=writer),
+        )
+        if step in ("cancel", "end") or (step == "stay" and ended.slots.count > 1):
+            return step, []
+        avoided = self._nodes_to_avoid(writer, could_stay=step == "stay")
+        if step == "stay" and set(avoided).isdisjoint(self._job.task.node_names):
+            return step, []
+        return "requeue" if step == "stay" else step, avoided
 
     def _nodes_to_avoid(self, writer: StatusWriter, could_stay: bool) -> list[str]:
         bad = restart_policy.bad_nodes(writer.attempts)
@@ -185,45 +192,43 @@ class JobController:
                 self._context.batch, self._context.script_file, avoided, has_lost_node=has_lost_node
             )
         except Cancelled:
-            self._write_all(state="cancelled", reason="it was cancelled")
+            self.backlog.write_all(state="cancelled", reason="it was cancelled")
         except AtLimit as limit:
-            reason = f"not submitted again yet, since its successor met the site's limit {limit}"
-            self._write_all(reason=reason, handed_back_by=self._context.batch.number)
+            self.backlog.hand_back(
+                f"not submitted again yet, since its successor met the site's limit {limit}"
+            )
         except SlurmError as error:
             # Still pending, for SLURM may yet start the job again by itself.
             log.error("The job could not be requeued: %s", error)
-            self._write_all(reason=f"it could not be requeued: {error}")
+            self.backlog.write_all(reason=f"it could not be requeued: {error}")
         else:
             if job_id is None:
                 return None
             if job_id != self._job.task.job_id:
-                self._write_all(job_id=job_id)
-                if any(writer.trouble for writer in self.writers):
-                    self._job.withdraw(job_id)  # it would not find its runs
-                else:
+                if self.backlog.pass_on(job_id):
                     self._job.give_way(job_id)
+                else:
+                    self._job.withdraw(job_id)  # it would not find its runs
         return os.EX_TEMPFAIL
-
-    def _write_all(self, **changes: object) -> None:
-        # The first run last: whoever sees that it has changed finds the others changed too.
-        for writer in reversed(self.writers):
-            writer.write(**changes)
-            writer.catch_up()
 
     def _claim(self, deadline: float) -> bool:
         """Whether we are to end this life of the job. If the disk cannot say, two are better than none."""
-        if not self._has_claim:
-            timeout_s = min(disk.PATIENCE_S, deadline - time.monotonic())
-            try:
-                self._has_claim = disk.insist(
-                    lambda: self._context.record.claim_closing(self._job.task.life), timeout_s
-                )
-            except OSError:
-                self._has_claim = True
-        return self._has_claim
+        with self._claiming:
+            if not self._has_claim:
+                timeout_s = min(disk.PATIENCE_S, deadline - time.monotonic())
+                try:
+                    self._has_claim = disk.insist(
+                        lambda: self._context.record.claim_closing(self._job.task.life), timeout_s
+                    )
+                except OSError:
+                    self._has_claim = True
+            return self._has_claim
 
     def _is_taken(self) -> bool:
-        return not self._has_claim and self._is_closed()
+        if self._has_claim or not self._is_closed():
+            return False
+        with self._claiming:  # another slot's thread may have closed it just now
+            return not self._has_claim
 
     def _is_closed(self) -> bool:
         with contextlib.suppress(OSError):
@@ -233,7 +238,7 @@ class JobController:
 
 def _advice_on_cpus(context: JobContext) -> str:
     layout = context.batch.layout
-    gpus = layout.gpus_per_rank * layout.ranks_per_task
+    gpus = context.batch.slots.gpus(layout) // layout.tasks_per_node
     if layout.cpus_per_task or context.job.is_foreground or context.job.task.cpus > gpus:
         return ""
     return (

@@ -11,11 +11,14 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from dist_runtime.node.leader import crowding
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.record.exceptions import RemoteException
 from dist_runtime.record.plan import Policy
 from dist_runtime.record.status import Attempt, EndedBy, Failure, State
 from dist_runtime.scheduler.interface import JobView
+
+Step = Literal["stay", "retire slot", "requeue", "cancel", "end"]
 
 MAX_BLIND_TIMEOUTS = 10
 DEFAULT_MAX_RESTARTS = 3
@@ -88,10 +91,14 @@ def _ranks_own_failure(state: AttemptState) -> Failure | None:
 
 def what_follows_for_job(
     state: AttemptState, ended: Attempt, *, is_cancelled: bool, run_goes_on: bool, has_runs: bool
-) -> Literal["stay", "requeue", "cancel", "end"]:
+) -> Step:
     """Whether the job's next attempt, of this run or the next, may start in the same allocation."""
     if is_cancelled:
         return "cancel"
+    if ended.slots.count > 1 and state.has_supervisors and not state.has_notice:
+        # Whatever else has ended it is no concern of the other slots.
+        is_broken = state.lost or (ended.failure and ended.failure.kind == "gpus")
+        return "retire slot" if is_broken else "stay"
     if not has_runs:
         return "end"
     if state.lost or state.has_notice or not state.has_supervisors:
@@ -174,6 +181,8 @@ def _why_no_progress(attempt: Attempt) -> str:
 
 def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
     last, what = attempts[-1], _MISHAPS[attempts[-1].ended_by]
+    if shared := crowding.ran_short_of(last):
+        return _after_shortage(shared, had_room=crowding.needs_to_itself(attempts[:-1]) in (shared, "job"))
     if last.ended_by != "node_failure" and not last.disk_trouble:
         if not _may_pass(attempts, is_asked_for=max_restarts is not None):
             return Verdict("failed")
@@ -187,6 +196,17 @@ def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
             what += f", and hydra.launcher.max_restarts={budget} is used up without a new saved step"
         return Verdict("failed", what)
     return Verdict("pending", what)
+
+
+def _after_shortage(shared: crowding.Shared, had_room: bool) -> Verdict:
+    memory = "its GPU" if shared == "gpu" else "the job"
+    if had_room:
+        return Verdict("failed", f"it ran out of memory with {memory} to itself too")
+    return Verdict(
+        "pending",
+        f"it ran out of memory beside other runs, and gets one more try with {memory} to itself. To spare "
+        f"it that, {crowding.CURES[shared]}",
+    )
 
 
 def _may_pass(attempts: list[Attempt], is_asked_for: bool) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from dist_runtime.node.context import JobContext
-from dist_runtime.node.leader import restart_policy
+from dist_runtime.node.leader import crowding, restart_policy
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.rendezvous import never_arrived
 from dist_runtime.record import folder
@@ -65,7 +65,8 @@ class StatusWriter:
         SLURM can start a job again after it has finished, or has handed its run to a successor.
         """
         status = self.status
-        is_open_to_us = not status.is_finished and status.handed_back_by is None
+        may_go_on = status.is_live if self._context.queue else not status.is_finished
+        is_open_to_us = may_go_on and status.handed_back_by is None
         return is_open_to_us and (status.plan, status.job_id) == (self._plan, self._task.job_id)
 
     def is_cancelled(self) -> bool:
@@ -74,9 +75,14 @@ class StatusWriter:
             return self.record.is_cancelled(self._plan)
         return False
 
-    def open_attempt(self) -> None:
+    def is_taken(self) -> bool:
+        """Whether another process has closed this life of the job."""
+        return not self._may_write()
+
+    def open_attempt(self, slot: int = 0) -> None:
         """Put a new attempt on record as running."""
         self._add_attempt()
+        self._amend(slot=slot)
         self.write(state="running", reason="")
 
     def add_failed_start(self, node: str) -> None:
@@ -112,6 +118,7 @@ class StatusWriter:
         ended_by, failure = restart_policy.what_ended(
             state, view, is_foreground=self._context.job.is_foreground
         )
+        failure = crowding.excuse_the_node(failure, self.attempts)
         # As SLURM ends a job, it kills supervisors on nodes that are sound.
         has_evidence = ended_by in ("node_failure", "crash") and not state.may_be_cut_off
         lost = [loss.host for loss in state.lost if has_evidence]
@@ -137,8 +144,8 @@ class StatusWriter:
     def tell(self, outlook: str) -> None:
         """Log how the last attempt ended and what comes next, and add a failure to `failure.log`."""
         attempt, status = self.status.attempts[-1], self.status
-        # In the foreground, the launcher shows a run's last failure itself.
-        if attempt.account and (status.is_live or not self._context.job.is_foreground):
+        # On the terminal, the launcher shows a run's last failure itself.
+        if attempt.account and (status.is_live or not self._context.has_terminal):
             log.error("%s", attempt.account)
         if attempt.failure is not None:
             path = folder.failure_log(self.output_dir)
@@ -177,11 +184,15 @@ class StatusWriter:
 
     def _take(self, found: RunStatus | None) -> RunStatus:
         """The status with which this job begins. It claims a run that no job of our batch has had."""
+        if self._context.queue and found and found.plan == self._plan and found.is_live:
+            return replace(found, job_id=self._task.job_id)  # the queue has given it to this life
         handed_back_by = found.handed_back_by if found and found.plan == self._plan else None
         is_new = found is None or (found.plan < self._plan and found.state != "completed")
         if found and not is_new and (handed_back_by is None or handed_back_by >= self._context.batch.number):
             return found
-        owner = disk.insist(lambda: self.record.claim(self._plan, self._task.job_id, handed_back_by))
+        owner = self._task.job_id
+        if self._context.queue is None:  # a second job has it only if SLURM took a batch that it denied
+            owner = disk.insist(lambda: self.record.claim(self._plan, self._task.job_id, handed_back_by))
         past = found or RunStatus(FORMAT, "pending", self._plan, owner, owner, [])
         return replace(past, state="pending", plan=self._plan, job_id=owner, reason="", handed_back_by=None)
 
@@ -204,6 +215,7 @@ class StatusWriter:
             time.time(),
             started_late=self.starts_late,
             life=task.life,
+            slots=self._context.batch.slots,
         )
         self.status = replace(self.status, attempts=[*earlier, new])
 

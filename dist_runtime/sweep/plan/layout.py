@@ -10,7 +10,7 @@ from dist_runtime.sweep.plan.settings import Settings
 
 MAX_RANKS_PER_NODE = 1024
 
-_PART_OF_A_GPU = re.compile(r"(^|[,/])(shard|mps)(:|,|$)")
+PART_OF_A_GPU = re.compile(r"(^|[,/])(shard|mps)(:|,|$)")
 
 
 def plan_layout(settings: Settings) -> Layout:
@@ -37,12 +37,17 @@ def plan_layout(settings: Settings) -> Layout:
     )
 
 
+def in_one_task(layout: Layout) -> Layout:
+    """One node's share of a layout, as one task."""
+    cpus = layout.cpus_per_task and layout.cpus_per_task * layout.tasks_per_node
+    return replace(
+        layout, nodes=1, tasks_per_node=1, ranks_per_task=layout.ranks_per_node, cpus_per_task=cpus
+    )
+
+
 def fit_to_machine(asked: Layout, gpus: int, *, must_use_gpus: bool) -> Layout:
     """One node's share of a layout, as one task, on the GPUs that are there."""
-    cpus = asked.cpus_per_task and asked.cpus_per_task * asked.tasks_per_node
-    layout = replace(
-        asked, nodes=1, tasks_per_node=1, ranks_per_task=asked.ranks_per_node, cpus_per_task=cpus
-    )
+    layout = in_one_task(asked)
     if asked.device == "cpu" or gpus == 0:
         if must_use_gpus:
             raise UsageError(
@@ -57,19 +62,19 @@ def describe(layout: Layout) -> str:
     """A layout in words, as in "2 nodes x 1 task x 4 ranks = 8 ranks, 1 GPU each"."""
     shape = " x ".join(
         [
-            _count(layout.nodes, "node"),
-            _count(layout.tasks_per_node, "task"),
-            _count(layout.ranks_per_task, "rank"),
+            count_of(layout.nodes, "node"),
+            count_of(layout.tasks_per_node, "task"),
+            count_of(layout.ranks_per_task, "rank"),
         ]
     )
     if layout.device == "cuda":
-        where = f"{_count(layout.gpus_per_rank, 'GPU')} each"
+        where = f"{count_of(layout.gpus_per_rank, 'GPU')} each"
     else:
         where = "on CPUs" + (
-            f" (holding {_count(layout.gpus_per_node, 'GPU')} per node)" * bool(layout.gpus_per_rank)
+            f" (holding {count_of(layout.gpus_per_node, 'GPU')} per node)" * bool(layout.gpus_per_rank)
         )
-    cpus = f", {_count(layout.cpus_per_task, 'CPU')} per task" if layout.cpus_per_task else ""
-    return f"{shape} = {_count(layout.world_size, 'rank')}, {where}{cpus}"
+    cpus = f", {count_of(layout.cpus_per_task, 'CPU')} per task" if layout.cpus_per_task else ""
+    return f"{shape} = {count_of(layout.world_size, 'rank')}, {where}{cpus}"
 
 
 def gres_gpus(gres: str | None) -> int:
@@ -93,7 +98,7 @@ def _tasks_and_gpus(settings: Settings) -> tuple[int, int]:
             f"hydra.launcher.gpus_per_node={settings.gpus_per_node} contradicts gres={settings.gres}. "
             "Set only one of them."
         )
-    has_part_of_one = settings.device != "cpu" and _PART_OF_A_GPU.search(settings.gres or "") is not None
+    has_part_of_one = settings.device != "cpu" and PART_OF_A_GPU.search(settings.gres or "") is not None
     gpus = from_gres or settings.gpus_per_node or int(has_part_of_one)
     if not per_task:
         return tasks, gpus
@@ -149,5 +154,6 @@ def _cpus_per_task(settings: Settings, gpus_per_task: int) -> int | None:
     return cpus
 
 
-def _count(number: int, noun: str) -> str:
+def count_of(number: int, noun: str) -> str:
+    """A number with its noun, as in "2 GPUs"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -8,6 +8,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.record import folder
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import JOB_ID_MARK, Group, Plan, Run, Sweep
+from dist_runtime.sweep.plan import slots
 from dist_runtime.system import files
 from dist_runtime.system.files import DamagedRecord
 
@@ -45,7 +46,7 @@ def check_run_folders(sweep: Sweep, groups: list[Group], taken: dict[Path, int])
     """Refuse runs whose folders are shared or in use. Returns `taken` with their folders added."""
     taken = dict(taken)
     for group, run in ((each, run) for each in groups for run in each.runs):
-        has_own_job = group.keys.get("runs_per_job") == 1
+        has_own_job = not slots.shares_jobs(group.keys)
         path = folder.output_dir(sweep, run, f"{JOB_ID_MARK}{run.index if has_own_job else ''}")
         if taken.setdefault(path, run.index) != run.index:
             raise UsageError(

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import JOB_ID_MARK, CachedValue, Group, Run
-from dist_runtime.sweep.plan import presets
+from dist_runtime.sweep.plan import presets, slots
 
 # What Python, torch and their libraries read before Hydra would apply `env_set`. The rest of it stays
 # out of the record, since it may hold secrets.
@@ -87,7 +87,7 @@ def group_by_keys(planned: list[PlannedRun]) -> list[Group]:
     groups: dict[str, Group] = {}
     for each in planned:
         # Runs that share a job share its fork server, and so what that was started with.
-        env = each.run.startup_env if each.keys.get("runs_per_job") != 1 else None
+        env = each.run.startup_env if slots.shares_jobs(each.keys) else None
         groups.setdefault(repr((each.keys, env)), Group(each.keys, [])).runs.append(each.run)
     return list(groups.values())
 
@@ -131,6 +131,13 @@ def _read(config: DictConfig, overrides: Sequence[str], index: int) -> PlannedRu
             f"The folder or the launcher keys of run {index} cannot be worked out: {error}"
         ) from None
     keys.pop("_target_")
+    if slots.is_packed(keys) and (
+        lists := [name for name in hydra.job.env_set if str(name).endswith("_VISIBLE_DEVICES")]
+    ):
+        raise UsageError(
+            f"hydra.job.env_set.{lists[0]} would show runs each other's GPUs, which runs_at_once divides "
+            "among them. Take it out, and set it in the shell if need be."
+        )
     changes_dir = str(hydra.runtime.get("version_base")) == "1.1" if chdir is None else bool(chdir)
     run = Run(index, list(overrides), sweep_dir, subdir, startup_env, _cached_values(config))
     return PlannedRun(run, keys, changes_dir)

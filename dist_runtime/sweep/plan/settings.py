@@ -31,6 +31,8 @@ class Settings(SlurmQueueConf):
     check_resume: int | None = None
     snapshot: bool = True
     runs_per_job: int = 1
+    runs_at_once: Any = 1
+    runs_per_gpu: int = 1
 
     # Stock keys that take more here
     max_num_timeout: int | None = None  # type: ignore[assignment]

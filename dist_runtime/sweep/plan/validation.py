@@ -17,7 +17,7 @@ _LEAST = {
     "nodes": 1, "tasks_per_node": 1, "ranks_per_node": 1, "gpus_per_rank": 1, "cpus_per_task": 1,
     "cpus_per_gpu": 1, "array_parallelism": 1, "rendezvous_timeout_s": 1, "timeout_min": 0,
     "gpus_per_node": 0, "gpus_per_task": 0, "mem_gb": 0, "signal_delay_s": 0, "max_num_timeout": 0,
-    "max_restarts": 0, "hang_timeout_s": 1, "runs_per_job": 1, "check_resume": 2,
+    "max_restarts": 0, "hang_timeout_s": 1, "runs_per_job": 1, "runs_per_gpu": 1, "check_resume": 2,
 }  # fmt: skip
 _MOST_CHECKED_STEPS = 10_000
 _BINDING = re.compile(r"(?i)(cpu|mem)[-_]bind|\b(numactl|taskset|hwloc-bind)\b")
@@ -48,6 +48,7 @@ def parse_settings(keys: dict[str, Any], env: Mapping[str, str] | None = None) -
         )
     if settings.device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"hydra.launcher.device={settings.device} is unknown. Use auto, cpu or cuda.")
+    settings.runs_at_once = _runs_at_once(settings.runs_at_once)
     _check_memory(settings)
     _check_hosts(settings)
     return settings
@@ -102,6 +103,15 @@ def has_own_binding(settings: Settings, env: Mapping[str, str]) -> bool:
     inherited = [] if "SLURM_JOB_ID" in env else [name for name in env if name.startswith("SLURM_")]
     words = [*(settings.srun_args or []), *(settings.setup or []), settings.python or "", *inherited]
     return any(_BINDING.search(word) for word in [*words, *settings.additional_parameters])
+
+
+def _runs_at_once(value: object) -> int | str:
+    text = "1" if value is None else str(value)
+    if text != "auto" and not (text.isascii() and text.isdecimal() and int(text[:10])):
+        raise UsageError(
+            f"hydra.launcher.runs_at_once={value} is no number of runs. Give 1 or more, or auto."
+        )
+    return text if text == "auto" else int(text[:10])
 
 
 def _check_memory(settings: Settings) -> None:

@@ -17,7 +17,8 @@ from dist_runtime.sweep.plan.planner import PlannedRun
 from dist_runtime.sweep.plan.validation import parse_settings
 from dist_runtime.sweep.resume_check.verdict import Outcome
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunState, SweepState
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.sweep.watch import watch
 from dist_runtime.system import files
@@ -47,7 +48,8 @@ class CheckRuns:
         log.info("check_resume: running up to %d steps %s", self._steps, how)
         check = ResumeCheck(self._steps, restarts)
         run = replace(self._planned.run, index=index, sweep_dir=str(folder), subdir=str(index), check=check)
-        self._commit([Group({**keys, "submitit_folder": f"{folder}/.submitit/%j"}, [run])])
+        alone = {"submitit_folder": f"{folder}/.submitit/%j", "runs_at_once": 1, "runs_per_gpu": 1}
+        self._commit([Group(keys | alone, [run])])
         (view,) = watch(self._submitter, {index})
         ranks = range(view.batch.layout.world_size if view.batch else 0)
         return Outcome(

@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
 
 _STYLES = {
     "completed": "green",

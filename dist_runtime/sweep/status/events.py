@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.state import RunState
+from dist_runtime.sweep.status.run_state import RunState
 
 MANY_RUNS = 50
 

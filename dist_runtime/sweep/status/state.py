@@ -7,80 +7,27 @@ import math
 import re
 import socket
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from dist_runtime.record.folder import RunRecord, SweepRecord
-from dist_runtime.record.plan import Author, Batch, Group, Plan, Run, Submission
-from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
+from dist_runtime.record.plan import Author, Batch, Group, Plan, Submission
+from dist_runtime.record.queue import QueueRecord
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import Queued, Unreachable
 from dist_runtime.scheduler.logs import last_words_of
+from dist_runtime.sweep.status.queues import Jobs, QueueJobs
+from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.system import disk, files, processes
 
 T = TypeVar("T")
 
 _LONGEST_SBATCH_S = 600
 _SEARCH_EVERY_S = 10
+_NOT_SUBMITTED = "not submitted yet"
 _HELD_BY_SLURM = re.compile("failed.requeued.held|JobHoldMaxRequeue")
-
-
-@dataclass(frozen=True)
-class RunState:
-    """Where one run stands, by its plan, its batch, its record and the queue."""
-
-    run: Run
-    plan: int
-    state: State = "pending"
-    reason: str = ""
-    batch: Batch | None = None  # None until it is submitted
-    submission: Submission | None = None
-    job_id: str | None = None
-    status: RunStatus | None = None
-    is_damaged: bool = False
-    is_held: bool = False  # by an accident that a release may get past
-    is_stuck: bool = False  # its job has run before, and only a new one will run again
-
-    @property
-    def index(self) -> int:
-        return self.run.index
-
-    @property
-    def is_live(self) -> bool:
-        return self.state in ("pending", "running")
-
-    @property
-    def is_unsubmitted(self) -> bool:
-        return self.is_live and self.batch is None and self.job_id is None
-
-    @property
-    def attempts(self) -> list[Attempt]:
-        return self.status.attempts if self.status else []
-
-    @property
-    def last(self) -> Attempt | None:
-        """The latest attempt since the run was last submitted."""
-        return self.attempts[-1] if self.attempts and self.attempts[-1].plan == self.plan else None
-
-    def ending_of(self, attempt: Attempt) -> EndedBy | None:
-        """How an attempt ended, also one that went down with its job and that nobody has closed."""
-        if attempt.ended_by is not None or (self.state == "running" and attempt is self.last):
-            return attempt.ended_by
-        return "cancelled" if self.state == "cancelled" else attempt.announced_end or "node_failure"
-
-    @property
-    def result(self) -> object:
-        return self.status.result if self.status else None
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.status.warnings if self.status else []
-
-    @property
-    def first_job_id(self) -> str:
-        return self.status.first_job_id if self.status else self.job_id or "none"
 
 
 class SweepState:
@@ -96,7 +43,9 @@ class SweepState:
         self.batches: dict[int, tuple[Batch, Submission | None]] = {}
         self.problems: dict[Path, str] = {}
         self.queue: dict[str, Queued] | None = None  # as last seen; None if the scheduler did not answer
-        self._groups: dict[tuple[int, int], Group] = {}
+        self._groups: dict[tuple[int, int], int] = {}  # each run's place in each of its plans
+        self._queues: dict[tuple[int, int], QueueJobs] = {}  # by plan and group
+        self._asked_about: set[str] = set()
         self._placed: dict[int, RunState] = {}
         self._settled: dict[int, RunState] = {}
         self._attempts_when_asked: dict[int, int] = {}
@@ -104,7 +53,27 @@ class SweepState:
         self._searches: dict[int, tuple[float, bool]] = {}  # for a batch's job: when, and if SLURM answered
 
     def group_of(self, view: RunState) -> Group:
+        return self.plans[view.plan].groups[self.place_of(view)]
+
+    def place_of(self, view: RunState) -> int:
+        """The number of the run's group in its plan."""
         return self._groups[view.plan, view.index]
+
+    def jobs_of(self, views: Iterable[RunState]) -> Jobs:
+        """The jobs that have these runs, or may get them."""
+        jobs, queues = {}, set()
+        for view in views:
+            if view.queue is not None:
+                queues.add(view.queue)
+            elif view.job_id and view.batch and view.submission:
+                jobs[view.job_id] = view.batch, view.submission
+        return jobs | {job_id: job for queue in queues for job_id, job in queue.jobs.items()}
+
+    def read_queues(self) -> list[QueueJobs]:
+        """All of the sweep's queues, also those whose runs have ended."""
+        for queue in self._queues.values():
+            queue.read(self.batches.values())
+        return list(self._queues.values())
 
     def look(self, *, asking: bool = True, about_all: bool = False) -> list[RunState]:
         """The state of each run, by index. With `asking`, it asks the scheduler too.
@@ -117,17 +86,20 @@ class SweepState:
             self._settled.get(index) or self._read(view, index in started)
             for index, view in self._placed.items()
         ]
+        queues = {view.queue for view in views if view.queue and (view.is_live or about_all)}
+        for queue in queues:
+            queue.read(self.batches.values())
         if asking:
-            jobs = {
-                view.job_id: (view.batch, view.submission)
-                for view in views
-                if view.job_id and view.batch and view.submission and (view.is_live or about_all)
-            }
-            self.queue = self.scheduler.look(jobs) if jobs else {}
+            jobs = self.jobs_of(view for view in views if view.is_live or about_all)
+            self.queue, self._asked_about = self.scheduler.look(jobs) if jobs else {}, set(jobs)
             alive = (job_id for job_id, queued in (self.queue or {}).items() if not queued.is_over)
             self._seen_alive |= dict.fromkeys(alive, time.time())
             self._attempts_when_asked = {view.index: len(view.attempts) for view in views}
-        views = [self._judge(view, is_fresh=asking) if view.is_live else view for view in views]
+        for queue in queues:
+            if asking and not any(map(self._may_be_alive, queue.jobs)):
+                queue.read(self.batches.values())  # the last may have named a successor as it ended
+            queue.sort_out(self._may_be_alive, self._ended_at)
+        views = [self._judge(_with_its_job(view), asking) if view.is_live else view for view in views]
         self._settled = {view.index: view for view in views if not view.is_live}
         return views
 
@@ -174,27 +146,37 @@ class SweepState:
         """Find a job that has left the queue, by the runs that it claimed."""
         records = (self.record.run(run.index) for run in batch.runs)
         owners = (record.owner(batch.plan) for record in records if not _is_handed_back(record))
+        if batch.queue is not None:
+            (queue := QueueJobs(QueueRecord(self.record, batch.plan, batch.queue))).read([])
+            owners = (life.job_id for life in queue.lives.values() if life.batch == batch.number)
         return next((Submission(owner.partition("_")[0]) for owner in owners if owner), None)
 
     def _place(self) -> None:
-        groups = [(plan.number, group) for plan in self.plans.values() for group in plan.groups]
-        self._groups = {(number, run.index): group for number, group in groups for run in group.runs}
-        claims = [
-            RunState(run, number, reason="not submitted yet")
-            for number, group in groups
-            for run in group.runs
-        ]
+        for batch, _ in self.batches.values():
+            if batch.queue is not None and (batch.plan, batch.queue) not in self._queues:
+                self._queues[batch.plan, batch.queue] = QueueJobs(
+                    QueueRecord(self.record, batch.plan, batch.queue)
+                )
+        claims = []
+        for plan in self.plans.values():
+            for place, group in enumerate(plan.groups):
+                self._groups |= {(plan.number, run.index): place for run in group.runs}
+                queue = self._queues.get((plan.number, place))
+                claims += [
+                    RunState(run, plan.number, reason=_NOT_SUBMITTED, queue=queue) for run in group.runs
+                ]
         for _, (batch, sent) in sorted(self.batches.items()):
+            queue = None if batch.queue is None else self._queues[batch.plan, batch.queue]
+            reason = "" if sent else "being submitted"
             for place, run in enumerate(batch.runs):
                 job_id = batch.job_id(sent, place // batch.runs_per_job) if sent else None
-                claims.append(
-                    RunState(
-                        run, batch.plan, "pending", "" if sent else "being submitted", batch, sent, job_id
-                    )
-                )
+                claims.append(RunState(run, batch.plan, "pending", reason, batch, sent, job_id, queue=queue))
         self._placed = {view.index: view for view in sorted(claims, key=lambda view: (view.index, view.plan))}
+        # A queue's new job takes up the runs that its other jobs have left.
         self._settled = {
-            index: view for index, view in self._settled.items() if view.plan == self._placed[index].plan
+            index: view
+            for index, view in self._settled.items()
+            if view.plan == self._placed[index].plan and not (view.queue and view.state != "completed")
         }
 
     def _read(self, view: RunState, has_record: bool = True) -> RunState:
@@ -229,18 +211,29 @@ class SweepState:
         if queued is not None and not queued.is_over:
             is_outdated = len(view.attempts) != self._attempts_when_asked.get(view.index)
             return view if is_outdated else _waiting(view, queued)
+        if view.queue and view.job_id not in self._asked_about:
+            return view
         if self._may_be_outdated(view, queued):
             return replace(view, reason=f"job {view.job_id} has ended, and its record may not show yet")
         if not is_fresh:
             return view
         # Whatever a job that was over by then has written, we read now.
-        again = self._read(self._placed[view.index])
+        again = _with_its_job(self._read(self._placed[view.index]))
         if not again.is_live or again.job_id != view.job_id or again.submission is None:
             return again
         ended = _abandoned(again, queued, self.record.run(view.index).is_cancelled(view.plan))
         return (
             replace(ended, reason=self._disk_trouble() + ended.reason) if ended.state == "failed" else ended
         )
+
+    def _may_be_alive(self, job_id: str) -> bool:
+        if self.queue is None or job_id not in self._asked_about:
+            return True
+        return job_id in self.queue and not self.queue[job_id].is_over
+
+    def _ended_at(self, job_id: str) -> float:
+        queued = (self.queue or {}).get(job_id)
+        return (queued and queued.ended) or self._seen_alive.get(job_id, 0)
 
     def _may_be_outdated(self, view: RunState, queued: Queued | None) -> bool:
         """Whether a job has ended so lately that a cache may still hide what it wrote last."""
@@ -270,6 +263,26 @@ class SweepState:
             except files.DamagedRecord as error:
                 self.problems[path] = str(error)
         return None
+
+
+def _with_its_job(view: RunState) -> RunState:
+    """Give a queue's run the job by which to judge it: its own, another that may take it, or the last."""
+    queue = view.queue
+    if queue is None or not view.is_live or view.job_id is None:
+        return view
+    if view.job_id in queue.alive:
+        batch, submission = queue.jobs[view.job_id]
+        return replace(view, batch=batch, submission=submission)
+    if not queue.alive and (queue.is_being_submitted or queue.is_handed_back):
+        on_its_way = view.batch if queue.is_being_submitted else None
+        return replace(
+            view, state="pending", reason=_NOT_SUBMITTED, batch=on_its_way, submission=None, job_id=None
+        )
+    job_id = next(iter(queue.alive), queue.last_to_end)
+    if job_id is None:
+        return view
+    batch, submission = queue.jobs[job_id]
+    return replace(view, state="pending", batch=batch, submission=submission, job_id=job_id)
 
 
 def _is_handed_back(record: RunRecord) -> bool:

@@ -29,7 +29,7 @@ def rehearse(
     ]
     warnings = list[str]()
     for group in groups:
-        summary = target.shape(target.settings(group.keys)).summary
+        summary = target.shape(target.settings(group.keys), len(group.runs)).summary
         for run in group.runs:
             print(printable(f"Run #{run.index} ({' '.join(run.overrides)}): {summary}"))
             problems += [f"Run #{run.index}: {problem}" for problem in _config_problems(planner, run)]

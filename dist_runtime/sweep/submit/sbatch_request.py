@@ -9,18 +9,20 @@ from pathlib import Path
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import Layout
+from dist_runtime.record.plan import Layout, Slots
 from dist_runtime.scheduler import shell
 from dist_runtime.scheduler.logs import LogFolder
 from dist_runtime.scheduler.script import Directives, Request
 from dist_runtime.sweep.plan import sbatch_options, validation
 from dist_runtime.sweep.plan.layout import gres_gpus
 from dist_runtime.sweep.plan.settings import Settings
+from dist_runtime.sweep.plan.slots import of_whole_job
 
 _AS_GIVEN = (
     "partition", "qos", "comment", "constraint", "account", "gres", "mem", "mem_per_gpu", "mem_per_cpu",
     "mail_user", "mail_type", "dependency", "exclusive",
 )  # fmt: skip
+_ONE_SLOT = Slots()
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,22 @@ def notice_s(settings: Settings) -> int:
 
 
 def make_request(
-    settings: Settings, layout: Layout, array: tuple[int, int], place: Place, arguments: list[str]
+    settings: Settings,
+    layout: Layout,
+    array: tuple[int, int],
+    place: Place,
+    arguments: list[str],
+    slots: Slots = _ONE_SLOT,
 ) -> Request:
     """The request for one array. `array` is the number of its jobs, and how many may run at once."""
     count, at_once = array
+    gpus = slots.gpus(layout)
+    settings, layout = of_whole_job(settings, layout, slots)
     if not settings.use_srun and layout.tasks > 1:
         raise UsageError(
             f"hydra.launcher.use_srun=false can start only one task, not {layout.tasks}. Set it to true."
         )
-    directives = {"chdir": place.cwd, **_directives(settings, layout)}
+    directives = {"chdir": place.cwd, **_directives(settings, layout, gpus)}
     if count > 1:
         directives["array"] = f"0-{count - 1}%{min(count, at_once)}"
     # SLURM 22.05 and 23.02 do not hand the job's CPUs per task on to srun.
@@ -96,7 +105,7 @@ def log_folder(submitit_folder: str, sweep_dir: Path, cwd: Path) -> LogFolder:
     return LogFolder(base, "/".join(parts))
 
 
-def _directives(settings: Settings, layout: Layout) -> Directives:
+def _directives(settings: Settings, layout: Layout, gpus_per_node: int) -> Directives:
     # GPUs go per node, never per task: a rank that cannot see its peers' devices loses peer-to-peer.
     asks_per_node = (settings.gpus_per_node or settings.gpus_per_task) and not gres_gpus(settings.gres)
     # SLURM's own default may be one CPU for all of a task's ranks. Room for a task per rank gives each one,
@@ -112,7 +121,7 @@ def _directives(settings: Settings, layout: Layout) -> Directives:
         "ntasks-per-node": layout.ranks_per_node if needs_floor else layout.tasks_per_node,
         "cpus-per-task": layout.ranks_per_task if needs_floor and has_no_slots else layout.cpus_per_task,
         "ntasks": _tasks_if_not_per_node(settings, layout),
-        "gpus-per-node": layout.gpus_per_node if asks_per_node else None,
+        "gpus-per-node": gpus_per_node if asks_per_node else None,
         "nodelist": validation.host_text(settings.nodelist),
         "exclude": validation.host_text(settings.exclude),
         "signal": f"{'' if settings.use_srun else 'B:'}USR2@{notice_s(settings)}",

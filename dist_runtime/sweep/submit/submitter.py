@@ -14,16 +14,20 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
+from msgspec.structs import replace
+
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Author, Batch, Code, Group, Run, Submission, Sweep
 from dist_runtime.scheduler import exclusion
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
+from dist_runtime.sweep.plan import slots
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.plan.validation import host_text
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.events import MANY_RUNS
-from dist_runtime.sweep.status.state import RunState, SweepState
-from dist_runtime.sweep.submit.targets import Prepared, Target, target_of
+from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.state import SweepState
+from dist_runtime.sweep.submit.targets import Prepared, Shape, Target, target_of
 from dist_runtime.system import disk, files
 
 log = logging.getLogger(__name__)
@@ -34,8 +38,9 @@ _PAUSES_S = (1, 2, 4, 8, 15)
 def prepare(target: Target, group: Group, code: Code, jobs: int = 1) -> Prepared:
     """A group's first jobs as a batch that is never submitted. It refuses what the real one would."""
     settings = target.settings(group.keys)
-    runs = group.runs[: jobs * settings.runs_per_job]
-    return target.prepare(settings, _draft(target, settings, runs, 0, 0, code), settings.array_parallelism)
+    shape = target.shape(settings, len(group.runs))
+    draft = _draft(shape, group.runs[: jobs * shape.runs_per_job], 0, 0, code)
+    return target.prepare(settings, draft, settings.array_parallelism)
 
 
 def check(target: Target, groups: list[Group], code: Code, *, ask_scheduler: bool) -> None:
@@ -62,7 +67,7 @@ class Submitter:
     def submit(self, groups: list[Group]) -> list[RunState]:
         """Submit the runs of a new plan as far as the site has room, and log what was done."""
         for group in groups:
-            summary = self.target.shape(self.target.settings(group.keys)).summary
+            summary = self.target.shape(self.target.settings(group.keys), len(group.runs)).summary
             log.info("Layout of %s: %s", display.runs(len(group.runs)), summary)
         before, indices = len(self._submitted), {run.index for group in groups for run in group.runs}
         self.feed(only=indices)
@@ -70,11 +75,12 @@ class Submitter:
             for warning in {prepare(self.target, group, Code([])).warning() for group in groups} - {""}:
                 log.warning("%s", warning)
         views = [view for view in self.sweep_state.look(asking=False) if view.index in indices]
-        if len(views) > MANY_RUNS:
+        if len(views) > MANY_RUNS or any(view.queue for view in views):
             log.info("Submitted as jobs %s", ", ".join(jobs) or "none")
-        else:
+        if len(views) <= MANY_RUNS:
             for view in views:
-                job = f"job {view.job_id}" if view.job_id else "no job yet"
+                job = "queued" if view.queue else f"job {view.job_id}"
+                job = job if view.job_id else "no job yet"
                 log.info("\t#%d (%s) : %s", view.index, job, display.printable(" ".join(view.run.overrides)))
         if left := sum(view.is_live and view.job_id is None for view in views):
             log.warning("%d of the runs are held back by %s.", left, self.held_by)
@@ -117,9 +123,11 @@ class Submitter:
         if settings.additional_parameters.get("array", True) is None:
             self._longest_array = 1
         runs, done = [view.run for view in views], 0
+        shape = self.target.shape(settings, len(runs))
+        queue = self.sweep_state.place_of(views[0]) if slots.is_packed(group.keys) else None
         while done < len(runs):
-            some = runs[done : done + min(self._room, self._longest_array) * settings.runs_per_job]
-            draft = _draft(self.target, settings, some, self._number, plan.number, plan.code)
+            some = runs[done : done + min(self._room, self._longest_array) * shape.runs_per_job]
+            draft = replace(_draft(shape, some, self._number, plan.number, plan.code), queue=queue)
             share = max(1, settings.array_parallelism * len(some) // len(runs))
             try:
                 self._submit(self.target.prepare(settings, draft, share))
@@ -137,7 +145,7 @@ class Submitter:
         if bad := self._record.bad_nodes():
             nodes = exclusion.with_users_own(host_text(settings.exclude), bad)
             excluding = dataclasses.replace(settings, exclude=nodes)
-            draft = _draft(self.target, excluding, group.runs[:1], 0, 0, code)
+            draft = _draft(self.target.shape(excluding, 1), group.runs[:1], 0, 0, code)
             with contextlib.suppress(UsageError, AtLimit, Unreachable):
                 self.target.prepare(excluding, draft, 1).rehearse()
                 return excluding
@@ -179,9 +187,8 @@ class Submitter:
         return again()
 
 
-def _draft(target: Target, settings: Settings, runs: list[Run], number: int, plan: int, code: Code) -> Batch:
-    shape, author = (
-        target.shape(settings),
-        Author(socket.gethostname(), os.getuid(), os.getpid(), time.time()),
+def _draft(shape: Shape, runs: list[Run], number: int, plan: int, code: Code) -> Batch:
+    author = Author(socket.gethostname(), os.getuid(), os.getpid(), time.time())
+    return Batch(
+        number, plan, author, code, shape.layout, shape.policy, shape.runs_per_job, runs, slots=shape.slots
     )
-    return Batch(number, plan, author, code, shape.layout, shape.policy, settings.runs_per_job, runs)

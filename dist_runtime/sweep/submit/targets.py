@@ -16,12 +16,12 @@ from msgspec.structs import replace
 from dist_runtime.errors import UsageError
 from dist_runtime.protocol.node_messages import SUPERVISOR_MODULE
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import Batch, Layout, Policy, Submission, Sweep
+from dist_runtime.record.plan import Batch, Layout, Policy, Slots, Submission, Sweep
 from dist_runtime.scheduler import environment, script
 from dist_runtime.scheduler.backends import AnyScheduler
 from dist_runtime.scheduler.local import LocalScheduler
 from dist_runtime.scheduler.slurm import SlurmScheduler, require_slurm, time_limit_warning
-from dist_runtime.sweep.plan import layout, validation
+from dist_runtime.sweep.plan import layout, slots, validation
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.submit import sbatch_request
 from dist_runtime.system import processes
@@ -31,11 +31,13 @@ _LEAST_COUNTING_S = 60  # it includes the import of torch
 
 @dataclass(frozen=True)
 class Shape:
-    """The layout and the policy that a group's keys come to, and the layout in words."""
+    """What a group's keys come to. `summary` is the layout and the slots in words."""
 
     layout: Layout
     policy: Policy
     summary: str
+    slots: Slots
+    runs_per_job: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Target(Protocol):
 
     def settings(self, keys: dict[str, Any]) -> Settings: ...
 
-    def shape(self, settings: Settings) -> Shape: ...
+    def shape(self, settings: Settings, runs: int) -> Shape: ...
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared: ...
 
@@ -75,10 +77,14 @@ class SlurmTarget:
     def settings(self, keys: dict[str, Any]) -> Settings:
         return validation.parse_settings(keys, environment.outside_any_job())
 
-    def shape(self, settings: Settings) -> Shape:
-        asked = layout.plan_layout(settings)
+    def shape(self, settings: Settings, runs: int) -> Shape:
+        asked, its_slots = slots.on_a_cluster(settings, layout.plan_layout(settings))
         require_slurm()
-        return Shape(asked, _policy(settings), layout.describe(asked))
+        summary, runs_per_job = layout.describe(asked), max(settings.runs_per_job, its_slots.count)
+        if its_slots.count > 1:
+            jobs = layout.count_of(-(-runs // runs_per_job), "job")
+            summary += f"; {jobs}, each with {slots.describe(asked, its_slots)}"
+        return Shape(asked, _policy(settings), summary, its_slots, runs_per_job)
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
         python = self._sweep.executable
@@ -92,7 +98,7 @@ class SlurmTarget:
         )
         array = (batch.jobs, at_once)
         asked = sbatch_request.make_request(
-            settings, batch.layout, array, place, _arguments(self._record, batch)
+            settings, batch.layout, array, place, _arguments(self._record, batch), batch.slots
         )
 
         def rehearse() -> str:
@@ -125,7 +131,7 @@ class LocalTarget:
     def settings(self, keys: dict[str, Any]) -> Settings:
         return validation.parse_settings(keys)
 
-    def shape(self, settings: Settings) -> Shape:
+    def shape(self, settings: Settings, runs: int) -> Shape:
         asked = layout.plan_layout(settings)
         gpus = (
             _count_gpus(max(_LEAST_COUNTING_S, settings.rendezvous_timeout_s))
@@ -139,9 +145,18 @@ class LocalTarget:
             summary += f"; fitted to this machine{found}, from {layout.describe(asked)}"
         # A cluster's interface means nothing here, and there is no time limit to fit the notice to.
         policy = replace(_policy(settings), network_interface=None, signal_delay_s=settings.signal_delay_s)
-        return Shape(fitted, policy, summary)
+        cpus = len(os.sched_getaffinity(0))
+        its_slots = slots.on_this_machine(settings, asked, fitted, gpus=gpus, cpus=cpus, runs=runs)
+        if settings.runs_at_once == 1:
+            return Shape(fitted, policy, summary, its_slots, settings.runs_per_job)
+        return Shape(fitted, policy, f"{summary}; {slots.describe(fitted, its_slots)}", its_slots, runs)
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
+        if batch.slots.count > 1:  # the terminal is for the table
+            logs = sbatch_request.log_folder(
+                settings.submitit_folder, self._record.sweep_dir, Path(self._sweep.cwd)
+            )
+            batch = replace(batch, logs=(str(logs.base), logs.pattern))
         command = [self._sweep.executable, *_arguments(self._record, batch)]
         submit = functools.partial(self._scheduler.submit, batch, command, settings.submitit_folder)
         return Prepared(batch, "", submit, rehearse=str)

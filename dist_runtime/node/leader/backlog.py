@@ -1,0 +1,207 @@
+"""The runs that a job has yet to do: its own part of a batch, or what it claims from a shared queue."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from dist_runtime.node.context import JobContext
+from dist_runtime.node.leader.status_writer import StatusWriter
+from dist_runtime.record.plan import Plan, Run
+from dist_runtime.record.queue import Claimer, Life, QueueRecord
+from dist_runtime.scheduler.interface import Peer
+from dist_runtime.system import disk, files
+
+log = logging.getLogger(__name__)
+
+_ASK_EVERY_S = 60
+
+
+def make_backlog(context: JobContext, may_write: Callable[[], bool]) -> "Backlog":
+    """The backlog of the job's kind."""
+    return QueueBacklog(context, context.queue, may_write) if context.queue else Backlog(context, may_write)
+
+
+class Backlog:
+    """The runs that the job was submitted for. Every method may block on the file system or on SLURM.
+
+    Attributes:
+        writers: One for each run that the job holds and has not finished, in the order in which to do them.
+    """
+
+    def __init__(self, context: JobContext, may_write: Callable[[], bool]) -> None:
+        self._context, self._may_write = context, may_write
+        self._all = self._first_writers()
+        self.writers = [writer for writer in self._all if writer.is_ours and not writer.is_cancelled()]
+
+    @property
+    def states(self) -> set[str]:
+        """The states of all the runs that the job has had."""
+        return {writer.status.state for writer in self._all}
+
+    def open(self) -> None:
+        """Make sure that the job holds a run, if any is left for it."""
+
+    def claim(self, *, is_idle: bool) -> StatusWriter | None:
+        """Take on one more run. With `is_idle`, the job ends if there is none."""
+        return None
+
+    def has_runs(self, besides: StatusWriter | None = None) -> bool:
+        """Whether any run is left for the job."""
+        return any(writer is not besides and not writer.is_cancelled() for writer in list(self.writers))
+
+    def remove(self, writer: StatusWriter) -> None:
+        """Take out a run that will not go on, once its status has been written."""
+        self.writers.remove(writer)
+
+    def write_all(self, **changes: object) -> None:
+        """Change the status of every run that the job holds."""
+        # The first run last: whoever sees that it has changed finds the others changed too.
+        for writer in reversed(self.writers):
+            writer.write(**changes)
+            writer.catch_up()
+
+    def hand_back(self, reason: str) -> None:
+        """Put the runs on record as not submitted."""
+        self.write_all(reason=reason, handed_back_by=self._context.batch.number)
+
+    def pass_on(self, successor: str) -> bool:
+        """Put on record that another job goes on in this one's place. False if the disk refuses."""
+        self.write_all(job_id=successor)
+        return not any(writer.trouble for writer in self.writers)
+
+    def close(self) -> None:
+        """Note that this life of the job will write no more."""
+
+    def _first_writers(self) -> list[StatusWriter]:
+        return [StatusWriter(self._context, run, self._may_write) for run in self._context.runs]
+
+
+class QueueBacklog(Backlog):
+    """The runs that the job has claimed from its group's queue."""
+
+    def __init__(self, context: JobContext, queue: QueueRecord, may_write: Callable[[], bool]) -> None:
+        task, batch = context.job.task, context.batch
+        group = files.read(context.sweep_record.plan_file(queue.plan), Plan).groups[queue.group]
+        self._queue, self._claimer = queue, Claimer(queue, group.runs, task.life)
+        self._record = queue.life(task.life)
+        self._life = self._record.read() or Life(
+            task.job_id, batch.number, batch.slots.count, time.time(), task.cluster
+        )
+        self._asked_at = -math.inf
+        super().__init__(context, may_write)
+
+    def open(self) -> None:
+        if self._life.ended is None and not self.writers:
+            disk.insist(lambda: self._record.write(self._life))
+            disk.insist(lambda: self._succeed(dict))
+            self.claim(is_idle=True)
+
+    def claim(self, *, is_idle: bool) -> StatusWriter | None:
+        try:
+            # Runs that are under way must not wait for the disk.
+            return disk.insist(lambda: self._claim(is_idle), None if is_idle else 0)
+        except OSError:
+            if is_idle:
+                raise
+            return None
+
+    def has_runs(self, besides: StatusWriter | None = None) -> bool:
+        with contextlib.suppress(OSError):
+            return super().has_runs(besides) or self._claimer.has_more()
+        return True
+
+    def remove(self, writer: StatusWriter) -> None:
+        super().remove(writer)
+        if not writer.trouble:
+            self._claimer.drop(writer.run)
+
+    def hand_back(self, reason: str) -> None:
+        self.write_all(reason=reason)
+        disk.insist(lambda: self._queue.hand_back(self._life.batch))
+
+    def pass_on(self, successor: str) -> bool:
+        super().pass_on(successor)
+        self._life = replace(self._life, successor=successor, ended=time.time())
+        with contextlib.suppress(OSError):
+            disk.insist(lambda: self._record.write(self._life))
+            return True
+        return False
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # then SLURM tells the others
+            self._record.write(replace(self._life, ended=self._life.ended or time.time()))
+
+    def _first_writers(self) -> list[StatusWriter]:
+        return list(filter(None, map(self._writer, self._claimer.held())))
+
+    def _claim(self, is_idle: bool) -> StatusWriter | None:
+        if not self._may_write():
+            return None
+        if writer := self._claim_free():
+            return writer
+        is_due = is_idle or time.monotonic() - self._asked_at > _ASK_EVERY_S
+        if is_due:
+            self._asked_at = time.monotonic()
+        peers = self._succeed(self._context.job.peers if is_due else dict)
+        if (writer := self._claim_free()) is None and peers:
+            self._cancel_pending(peers)
+        return writer
+
+    def _claim_free(self) -> StatusWriter | None:
+        while (run := self._claimer.claim()) is not None:
+            if (writer := self._writer(run)) and writer.is_ours and not writer.is_cancelled():
+                writer.record.sweep_up()
+                self._all.append(writer)
+                self.writers.append(writer)
+                return writer
+            self._claimer.drop(run)
+        return None
+
+    def _writer(self, run: Run) -> StatusWriter | None:
+        try:
+            return StatusWriter(self._context, run, self._may_write)
+        except files.DamagedRecord as error:
+            log.warning("Run %d is left out: %s", run.index, error)
+            return None
+
+    def _succeed(self, ask: Callable[[], dict[str, Peer]]) -> dict[str, Peer]:
+        """Free the runs of lives that are over. Returns what `ask` has said of the user's jobs."""
+        lives = self._claimer.others()  # first, so that each of them had started when SLURM was asked
+        peers = ask()
+        self._claimer.succeed(name for name, life in lives.items() if self._is_over(name, life, peers))
+        return peers
+
+    def _is_over(self, name: str, life: Life, peers: dict[str, Peer]) -> bool:
+        """Whether there is evidence that another life has ended. An answer that lacks our own job is none."""
+        if life.ended is not None or life.job_id == self._life.job_id:
+            return True
+        if self._life.job_id not in peers or life.cluster != self._life.cluster:
+            return False
+        peer = peers.get(life.job_id)
+        return peer is None or peer.is_pending or (peer.is_running and peer.life != name)
+
+    def _cancel_pending(self, peers: dict[str, Peer]) -> None:
+        """Cancel the queue's jobs that wait to start. One that is held may be about to succeed another."""
+        # A job with a life that we have not yet succeeded may have to come back for its runs.
+        unsettled = {life.job_id for life in self._claimer.others().values()}
+        waiting = {
+            job_id: peer
+            for job_id, peer in peers.items()
+            if peer.is_pending and not peer.is_held and job_id not in unsettled
+        }
+        record = self._context.sweep_record
+        with contextlib.suppress(files.DamagedRecord, FileNotFoundError):
+            scripts = {peer.script for peer in waiting.values()}
+            numbers = (each for each in record.numbers("batches") if record.script_file(each) in scripts)
+            ours = {
+                record.script_file(batch.number)
+                for batch in map(record.read_batch, numbers)
+                if (batch.plan, batch.queue) == (self._queue.plan, self._queue.group)
+            }
+            if needless := [job_id for job_id, peer in waiting.items() if peer.script in ours]:
+                log.info("No run is left for the jobs %s, which are cancelled", ", ".join(needless))
+                self._context.job.cancel_pending(needless)

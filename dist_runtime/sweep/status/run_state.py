@@ -1,0 +1,66 @@
+"""Where one run stands."""
+
+from dataclasses import dataclass
+
+from dist_runtime.record.plan import Batch, Run, Submission
+from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
+from dist_runtime.sweep.status.queues import QueueJobs
+
+
+@dataclass(frozen=True)
+class RunState:
+    """Where one run stands, by its plan, its batch, its record and the queue."""
+
+    run: Run
+    plan: int
+    state: State = "pending"
+    reason: str = ""
+    batch: Batch | None = None  # None until it is submitted
+    submission: Submission | None = None
+    job_id: str | None = None
+    status: RunStatus | None = None
+    is_damaged: bool = False
+    is_held: bool = False  # by an accident that a release may get past
+    is_stuck: bool = False  # its job has run before, and only a new one will run again
+    queue: QueueJobs | None = (
+        None  # if any job of a queue may do it; `job_id` is then the one that has or might
+    )
+
+    @property
+    def index(self) -> int:
+        return self.run.index
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running")
+
+    @property
+    def is_unsubmitted(self) -> bool:
+        return self.is_live and self.batch is None and self.job_id is None
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return self.status.attempts if self.status else []
+
+    @property
+    def last(self) -> Attempt | None:
+        """The latest attempt since the run was last submitted."""
+        return self.attempts[-1] if self.attempts and self.attempts[-1].plan == self.plan else None
+
+    def ending_of(self, attempt: Attempt) -> EndedBy | None:
+        """How an attempt ended, also one that went down with its job and that nobody has closed."""
+        if attempt.ended_by is not None or (self.state == "running" and attempt is self.last):
+            return attempt.ended_by
+        return "cancelled" if self.state == "cancelled" else attempt.announced_end or "node_failure"
+
+    @property
+    def result(self) -> object:
+        return self.status.result if self.status else None
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.status.warnings if self.status else []
+
+    @property
+    def first_job_id(self) -> str:
+        return self.status.first_job_id if self.status else self.job_id or "none"

@@ -1,0 +1,220 @@
+"""How jobs fill their slots from a shared queue, and what the login node makes of it. SLURM is a stand-in."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from dist_runtime.node import aftermath
+from dist_runtime.node.leader.attempt_state import AttemptState
+from dist_runtime.node.leader.controller import JobController
+from dist_runtime.node.leader.dispatcher import Dispatcher
+from dist_runtime.protocol.rank_messages import Exited, Finished, Saved, Stopped
+from dist_runtime.record.status import Failure
+from dist_runtime.scheduler import backends
+from dist_runtime.scheduler.interface import AtLimit, JobView, Peer, Queued
+from dist_runtime.sweep.cancel import cancel_runs
+from dist_runtime.sweep.status.state import SweepState
+from support.jobs import FakeSite, make_queue_context
+
+
+class Job:
+    """One life of a job, whose attempts end when the test says."""
+
+    def __init__(self, folder, runs=6, slots=2, **options):
+        self.context = make_queue_context(folder, runs=runs, slots=slots, **options)
+        self.calls, self.controller = self.context.job.calls, JobController(self.context)
+        self.controller.begin()
+        self.dispatcher, self.busy = Dispatcher(self.context, self.controller.backlog), {}
+
+    def fill(self):
+        """The runs that are under way, by slot."""
+        for slot, writer in ({} if self.controller.is_leaving else self.dispatcher.assign(self.busy)).items():
+            writer.open_attempt(slot)
+            self.busy[slot] = writer
+        return {slot: writer.run.index for slot, writer in sorted(self.busy.items())}
+
+    def end(self, slot, event):
+        writer, state = self.busy.pop(slot), AttemptState(1)
+        event(state)
+        self.dispatcher.note_end(slot, writer, is_slot_sound=self.controller.close_attempt(writer, state))
+        return self.fill()
+
+    def sees(self, **others):
+        running = {"is_pending": False, "is_running": True, "is_held": False}
+        script, task = self.context.script_file, self.context.job.task
+        self.context.job.others = {task.job_id: Peer(task.life, script, **running)} | {
+            job_id.removeprefix("j"): Peer(
+                f"{job_id[1:]}-0", script, state == "PENDING", state == "RUNNING", False
+            )
+            for job_id, state in others.items()
+        }
+
+    def status(self, index):
+        return self.context.sweep_record.run(index).read_status()
+
+
+def finishes(state):
+    state.hear(0, "node0", Finished())
+
+
+def is_killed(state):
+    state.hear(0, "node0", Exited(-signal.SIGKILL))
+
+
+def stops(state):
+    state.signalled(signal.SIGUSR2, "node0")
+    state.hear(0, "node0", Saved(5))
+    state.hear(0, "node0", Stopped())
+
+
+def fails(what, kind):
+    return lambda state: state.fail(Failure("node0", what, kind, 0))
+
+
+def test_a_free_slot_takes_the_next_run_whichever_job_it_was_meant_for(tmp_path):
+    first, second = Job(tmp_path), Job(tmp_path, job_id="7_1")
+    assert (first.fill(), second.fill()) == ({0: 0, 1: 2}, {0: 1, 1: 3})
+    assert [first.end(1, finishes) for _ in range(3)] == [{0: 0, 1: 4}, {0: 0, 1: 5}, {0: 0}]
+    assert (first.end(0, finishes), first.controller.leave(), first.calls) == ({}, 0, [])
+
+
+def test_crashes_never_move_the_neighbours(tmp_path):
+    job = Job(tmp_path)
+    job.fill()
+    assert [job.end(0, is_killed) for _ in range(4)] == [{0: 0, 1: 1}] * 3 + [{0: 2, 1: 1}]
+    assert (job.status(0).state, job.calls) == ("failed", [])
+
+
+def test_a_notice_requeues_the_job_once_and_its_next_life_goes_on_first_with_those_runs(tmp_path):
+    job = Job(tmp_path)
+    job.fill()
+    assert (job.end(0, stops), job.end(1, stops), job.calls) == ({1: 1}, {}, [])
+    assert (job.controller.leave(), job.calls) == (os.EX_TEMPFAIL, [("carry_on", [], False)])
+    assert Job(tmp_path, restarts=1).fill() == {0: 0, 1: 1}
+
+
+@pytest.mark.parametrize(
+    ("peers", "taken"),
+    [
+        ({}, True),
+        ({"j7_1": "PENDING"}, True),
+        ({"j7_1": "RUNNING"}, False),
+        ({"j7_1": "COMPLETING"}, False),
+        (None, False),
+    ],
+    ids=["gone", "requeued", "running", "ending", "no answer"],
+)
+def test_a_dead_jobs_runs_come_free_only_on_evidence(tmp_path, peers, taken):
+    Job(tmp_path, runs=3, job_id="7_1").fill()
+    job = Job(tmp_path, runs=3)
+    if peers is not None:
+        job.sees(**peers)
+    assert job.fill() == ({0: 2, 1: 0} if taken else {0: 2})
+    if taken:
+        assert [each.ended_by for each in job.status(0).attempts] == ["node_failure", None]
+
+
+def test_pending_jobs_are_cancelled_once_no_run_is_left(tmp_path):
+    job = Job(tmp_path, runs=3)
+    job.sees(j7_1="PENDING")
+    assert (job.fill(), job.end(0, finishes), job.calls) == ({0: 0, 1: 1}, {0: 2, 1: 1}, [])
+    assert (job.end(0, finishes), job.calls) == ({1: 1}, [("cancel_pending", ["7_1"])])
+
+
+def test_no_run_starts_just_before_the_time_limit(tmp_path):
+    job = Job(tmp_path, views=[JobView("running", deadline=time.time() + 119)])
+    assert (job.fill(), job.end(0, is_killed), job.end(0, finishes)) == ({0: 0, 1: 1}, {0: 0, 1: 1}, {1: 1})
+    assert (job.end(1, finishes), job.controller.leave()) == ({}, os.EX_TEMPFAIL)
+    assert job.calls == [("carry_on", [], False)]
+
+
+@pytest.mark.parametrize("kind", ["exception", "gpus"])
+def test_out_of_memory_on_a_shared_gpu_gets_one_more_try_with_it_alone(tmp_path, kind):
+    job = Job(tmp_path, runs=5, slots=4, per_gpu=2)
+    job.fill()
+    assert job.end(0, fails("raised CUDA error: out of memory", kind)) == {0: 4, 1: 1, 2: 2, 3: 3}
+    assert "lower hydra.launcher.runs_per_gpu" in job.status(0).reason
+    assert job.end(1, finishes) == {0: 4, 2: 2, 3: 3}
+    assert job.end(3, finishes) == {0: 4, 1: 0, 2: 2}
+    assert job.end(0, is_killed) == {0: 4, 1: 0, 2: 2}
+    job.end(1, fails("raised CUDA out of memory", "exception"))
+    assert (job.status(0).state, job.context.sweep_record.bad_nodes()) == ("failed", [])
+
+
+def test_out_of_the_jobs_memory_gets_one_more_try_alone(tmp_path):
+    job = Job(tmp_path, runs=3)
+    job.fill()
+    assert job.end(0, fails("was killed", "memory")) == {0: 2, 1: 1}
+    assert "raise hydra.launcher.mem_gb, or lower runs_at_once" in job.status(0).reason
+    assert (job.end(0, finishes), job.end(1, finishes)) == ({1: 1}, {0: 0})
+
+
+def test_a_bad_gpu_costs_its_slot_and_then_the_node(tmp_path):
+    job, is_broken = Job(tmp_path), fails("has an uncorrectable ECC error", "gpus")
+    job.fill()
+    assert (job.end(0, is_broken), job.end(1, finishes), job.end(1, is_broken)) == ({1: 1}, {1: 0}, {})
+    assert (job.controller.leave(), job.calls) == (os.EX_TEMPFAIL, [("carry_on", ["node0"], False)])
+
+
+def test_a_killed_supervisor_leaves_every_attempt_closed(tmp_path):
+    job = Job(tmp_path)
+    job.fill()
+    aftermath.close(job.context, "137", "")
+    assert [job.status(index).attempts[0].ended_by for index in range(2)] == ["node_failure"] * 2
+    assert job.calls == [("carry_on", ["node0"], True)]
+
+
+def test_a_job_that_cannot_start_is_not_requeued_for_each_run(tmp_path):
+    context = make_queue_context(tmp_path, runs=6, slots=2)
+    assert (aftermath.close(context, "255", "srun: unrecognized option '--nope'"), context.job.calls) == (
+        1,
+        [],
+    )
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    monkeypatch.setattr(backends, "make_scheduler", lambda is_local: FakeSite())
+    return SweepState(make_queue_context(tmp_path, runs=6, slots=2).sweep_record, is_local=False)
+
+
+def states(sweep, **queue):
+    sweep.scheduler.queue = {
+        job_id[1:]: Queued(state, is_over=state not in ("RUNNING", "PENDING"))
+        for job_id, state in queue.items()
+    }
+    return [view.state for view in sweep.look()]
+
+
+def test_runs_stay_pending_while_any_job_of_their_queue_lives(tmp_path, sweep):
+    Job(tmp_path).fill()
+    assert states(sweep, j7_0="RUNNING", j7_1="CANCELLED") == ["running"] * 2 + ["pending"] * 4
+    assert states(sweep, j7_0="FAILED", j7_1="PENDING") == ["pending"] * 6
+    assert states(sweep, j7_0="FAILED", j7_1="CANCELLED") == ["failed"] * 6
+
+
+def test_a_successor_that_holds_no_run_yet_keeps_the_queue_alive(tmp_path, sweep):
+    job = Job(tmp_path, slots=1)
+    job.context.job.next_job = "9_0"
+    job.fill()
+    job.end(0, lambda state: (finishes(state), state.signalled(signal.SIGUSR2, "node0")))
+    job.controller.leave()
+    assert states(sweep, j9_0="PENDING") == ["completed"] + ["pending"] * 5
+
+
+def test_with_no_room_for_a_successor_the_queue_is_submitted_again(tmp_path, sweep):
+    job = Job(tmp_path, slots=1)
+    job.context.job.next_job = AtLimit("QOSMaxSubmitJobPerUserLimit")
+    job.fill()
+    job.end(0, stops)
+    job.controller.leave()
+    assert [view.is_unsubmitted for view in sweep.look()] == [True] * 6
+
+
+def test_cancelling_ends_the_jobs_only_with_the_last_run(tmp_path, sweep):
+    Job(tmp_path).fill()
+    states(sweep, j7_0="RUNNING", j7_1="PENDING")
+    assert (cancel_runs(sweep, range(2, 6)), sweep.scheduler.cancelled) == ([2, 3, 4, 5], [])
+    assert (cancel_runs(sweep, range(6)), sweep.scheduler.cancelled) == ([0, 1], ["7_0", "7_1"])
