@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from benchmarks import goodput, inside, lifecycle, scale, status, sweeps
+from benchmarks import goodput, inside, lifecycle, scale, slots, status, sweeps
 from benchmarks.lab import start_lab
 from benchmarks.rows import HEADER
 
@@ -16,6 +16,7 @@ _COMPARISONS = {
     "save": inside.save,
     "submit": sweeps.submit,
     "short-runs": sweeps.short_runs,
+    "slots": slots.compare,
     "goodput": goodput.compare,
 }
 _TABLES = {"scale": scale.table, "status": status.table}

@@ -78,6 +78,15 @@ class Turn:
             keys = [f"nodes={nodes}", f"{per_node}_per_node={ranks}", f"name={self.path.name}"]
             words = [sys.executable, app[0], "-m", f"hydra/launcher={launcher}", *app[1:]]
             words += [f"hydra.launcher.{key}" for key in keys]
+        self._begin(words, env)
+
+    def start_python(self, arguments: list[str], **env: str) -> None:
+        """Start Python with these arguments on the login node."""
+        self._begin(
+            [sys.executable, *arguments], {"BENCHMARK_TURN": str(self.path), "OMP_NUM_THREADS": "1", **env}
+        )
+
+    def _begin(self, words: list[str], env: dict[str, str]) -> None:
         self._words, self._env = [*self.lab.prefix, *words], os.environ | env
         self.began, self.cpu_at_start = time.time(), sum(psutil.cpu_times()[:3])
         self._run_command()

@@ -20,7 +20,7 @@ def in_turns(runs: int, contenders: Sequence[str], measure: Callable[[str], Mapp
 def figure(values: Sequence[float], unit: str) -> str:
     """The median, and the range."""
     low, middle, high = map(_number, (min(values), statistics.median(values), max(values)))
-    return f"{middle} {unit}" + (f" ({low} to {high})" if low != high else "")
+    return f"{middle} {unit}".strip() + (f" ({low} to {high})" if low != high else "")
 
 
 def row(what: str, ours: str, beside: str, result: str, target: str, is_met: bool | None) -> str:
@@ -35,6 +35,13 @@ def ratio(what: str, unit: str, samples: Mapping[str, Sequence[float]], most: fl
     beside = "; ".join(f"{name} {figure(values, unit)}" for name, values in peers.items())
     target, is_met = ("", None) if most is None else (f"at most {most:g}", share <= most)
     return row(what, figure(samples["ours"], unit), beside, f"{share:#.3g}", target, is_met)
+
+
+def bounded(what: str, unit: str, samples: Mapping[str, Sequence[float]], most: float) -> str:
+    """Our median against a bound of its own, with the others beside it."""
+    beside = "; ".join(f"{name} {figure(values, unit)}" for name, values in samples.items() if name != "ours")
+    is_met = statistics.median(samples["ours"]) <= most
+    return row(what, figure(samples["ours"], unit), beside, "", f"at most {most:g} {unit}".strip(), is_met)
 
 
 def _number(value: float) -> str:

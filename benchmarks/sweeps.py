@@ -28,8 +28,12 @@ def submit(lab: Lab, runs: int) -> Iterator[str]:
 
 def short_runs(lab: Lab, runs: int) -> Iterator[str]:
     def measure(name: str) -> dict[str, float]:
-        # The stock launcher gets enough jobs at once to keep every core busy.
-        keys = ["runs_per_job=100"] if name == OURS else [f"array_parallelism={2 * (os.cpu_count() or 1)}"]
+        at_once = 2 * (os.cpu_count() or 1)  # enough to keep every core busy
+        keys = (
+            ["runs_per_job=100", f"runs_at_once={at_once}"]
+            if name == OURS
+            else [f"array_parallelism={at_once}"]
+        )
         with lab.turn("short.py") as turn:
             turn.start(name, 1, 1, "x=range(100)", *(f"hydra.launcher.{key}" for key in keys))
             turn.await_note("ran", 100)
@@ -37,5 +41,5 @@ def short_runs(lab: Lab, runs: int) -> Iterator[str]:
             return {"CPU": done["cpu_s"] - turn.cpu_at_start, "wall": done["at"] - turn.began}
 
     samples = rows.in_turns(runs, [OURS, STOCK], measure)
-    yield rows.ratio("100 short runs, in one job against 100 jobs: CPU", "s", samples["CPU"], 0.2)
-    yield rows.ratio("The same: wall", "s", samples["wall"], None)
+    yield rows.ratio("100 short runs, in one job against 100 jobs: CPU", "s", samples["CPU"], 0.12)
+    yield rows.ratio("100 short runs: wall", "s", samples["wall"], None)

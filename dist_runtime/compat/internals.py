@@ -59,6 +59,7 @@ INSTANTIATE_LAUNCHER = Internal(
 RESOLVERS = Internal(
     "omegaconf.basecontainer", "BaseContainer._resolvers", "the resolvers of Hydra's callbacks"
 )
+NODE_METADATA = Internal("omegaconf.base", "Metadata", "a quicker start of each rank", is_optional=True)
 HYDRA = [RESOLVERS, RUN_HYDRA, CREATE_HYDRA, SEARCH_PATH, CALLBACKS, CONFIG_SOURCES, BASIC_SWEEPER]
 SUBMITIT_EXPORT = Internal(
     "submitit.helpers",

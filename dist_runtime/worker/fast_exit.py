@@ -16,6 +16,8 @@ import sys
 _LEFT_STANDING = {"torch", "torchgen", "sympy", "mpmath", "numpy", "networkx"}
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
+own_libraries: set[str] = set()  # those that come with torch and with us, as the fork server has noted
+
 
 def leave_libraries_standing() -> None:
     """Have this process exit without clearing the modules of torch and NumPy."""
@@ -23,8 +25,26 @@ def leave_libraries_standing() -> None:
     atexit.register(id, _AfterAllHandlers())
 
 
+def native_libraries() -> set[str]:
+    """The shared libraries that this process has loaded, besides Python's own extension modules."""
+    with open("/proc/self/maps", errors="replace") as regions:
+        paths = {line[line.find("/") : -1] for line in regions if " r-xp " in line and ".so" in line}
+    return {path for path in paths if "/lib-dynload/" not in path}
+
+
+def skip_c_handlers_if_only_torchs() -> None:
+    """Have this process skip C's exit handlers if it ends with no library that the app has brought."""
+
+    def at_exit() -> None:
+        if native_libraries() <= own_libraries:
+            skip_c_handlers()
+
+    if "LD_PRELOAD" not in os.environ:  # a profiler or a sanitizer writes its report in such a handler
+        atexit.register(at_exit)
+
+
 def skip_c_handlers() -> None:
-    """Have this process skip C's exit handlers. Only for a rank that has saved, and could be killed anyway.
+    """Have this process skip C's exit handlers, most of which take torch's operators apart.
 
     They run from the latest to the earliest, so one that is `_exit` cuts off all before it.
     """

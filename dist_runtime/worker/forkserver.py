@@ -45,10 +45,11 @@ def main() -> NoReturn:
 
 def _be_rank(link_fd: int) -> NoReturn:
     fast_exit.leave_libraries_standing()
+    fast_exit.skip_c_handlers_if_only_torchs()
     try:
         rank_main.run(link_fd)
     except SystemExit as leaving:
-        if leaving.code == os.EX_TEMPFAIL:
+        if leaving.code == os.EX_TEMPFAIL:  # it has saved, and could be killed anyway
             fast_exit.skip_c_handlers()
         raise
 

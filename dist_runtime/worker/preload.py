@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from dist_runtime.compat import cpython, frozen_code
+from dist_runtime.compat import cpython, frozen_code, omegaconf_copies
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol.placement import RANK_VARIABLES
 from dist_runtime.record.plan import Code
+from dist_runtime.worker import fast_exit
 
 # Optimizers import torch._dynamo on first use, which takes half as long again as torch.
 _ALWAYS = (
@@ -37,7 +38,9 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     for name in _ALWAYS:
         importlib.import_module(name)
     _warm_up_parsers()
+    omegaconf_copies.speed_up()
     cpython.skip_finalizers_at_exit("torch.library")  # they take its operators apart, one by one
+    fast_exit.own_libraries.update(fast_exit.native_libraries())
     frozen_code.import_from(code)
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])
@@ -56,7 +59,11 @@ def _warm_up_parsers() -> None:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from omegaconf import OmegaConf
 
-    OverridesParser.create().parse_overrides(["a/b=c_d", "a.b=1", '+a=[1.5,"b"]'])
+    OverridesParser.create().parse_overrides(
+        ["hydra/b=c_d", "a.b_c=10", '+a=[1.5e-3,"b"]', "a=b/c", "a=true"]
+    )
+    # Like those in Hydra's own config and in ours, which OmegaConf parses as they are defined.
+    OmegaConf.create(["${oc.decode:${oc.env:A_B,60}}", "${oc.env:A_B,${a.b}}", "a/${now:%Y-%m}/${now:%H}/%j"])
     OmegaConf.resolve(OmegaConf.create({"a": {"b": 1}, "c": "d/${a.b}/${oc.select:a.e,1}.log"}))
 
 

@@ -1,6 +1,7 @@
 """Seeded random faults. CI throws a few; `scripts/chaos` throws a hundred."""
 
 import contextlib
+import functools
 import itertools
 import random
 import tempfile
@@ -15,31 +16,38 @@ from support.lab import Lab
 from support.project import Project
 from support.ranks import values_of
 
-RUNS = 2 if chaos.IS_LONG else 1
 NODES = [f"node0{number}" for number in range(1, 7)]
-KEYS = "nodes=2 ranks_per_node=2 partition=grace exclusive=true hang_timeout_s=20 max_restarts=30 max_num_timeout=1000"
+KEYS = (
+    "ranks_per_node=2 partition=grace exclusive=true hang_timeout_s=20 max_restarts=30 max_num_timeout=1000"
+)
 KEYS += " mem=2G"
+PACKED = pytest.param("runs_at_once=2 runs_per_job=3", 6, 2, id="packed", marks=pytest.mark.slow)
 ENV = {"TMPDIR": "/var/tmp", "OMP_NUM_THREADS": "1"}  # as the unbroken run has; BatchNorm's sums depend on it
 
 
 @pytest.mark.timeout(400 + 100 * FAULTS)
-def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
+@pytest.mark.parametrize(
+    ("keys", "runs", "ranks"), [pytest.param("nodes=2", 1 + chaos.IS_LONG, 4, id="alone"), PACKED]
+)
+def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path, keys, runs, ranks):
     ended_by, left = Counter(), []
     # No GPUs: SLURM 22.05 leaks them when a node dies just as its job is preempted.
     options = ["--nodes", str(len(NODES)), "--gpus", "0", *["--memory"] * chaos.HAS_MEMORY_LIMITS]
     with small_disk(tmp_path / "disk") as disk, Lab(*options) as lab:
-        thrower = chaos.Chaos(lab, random.Random(SEED))
+        thrower = chaos.Chaos(lab, random.Random(SEED), ranks, is_packed="runs_at_once" in keys)
         for number in itertools.takewhile(lambda _: thrower.kinds.total() < FAULTS, itertools.count()):
             with contextlib.closing(Project(tmp_path / str(number), "dist_slurm", lab.prefix)) as project:
                 (disk / str(number)).mkdir()
                 (project.path / "sweep").symlink_to(disk / str(number))
                 project.app(chaos.APP)
-                sweep = project.sweep(KEYS, f"x=range({RUNS})", f"+recipe={SEED + number}", **ENV)
-                thrower.torment(project, sweep, RUNS, FAULTS)
+                sweep = project.sweep(f"{KEYS} {keys}", f"x=range({runs})", f"+recipe={SEED + number}", **ENV)
+                thrower.torment(project, sweep, runs, FAULTS)
                 sweep.succeeds()
                 thrower.finish_repairs()
-                assert project.values() == [unbroken(index, SEED + number) for index in range(RUNS)]
-                attempts = [attempt for index in range(RUNS) for attempt in project.status(index).attempts]
+                assert project.values() == [
+                    unbroken(index % 2, SEED + number, ranks) for index in range(runs)
+                ]
+                attempts = [attempt for index in range(runs) for attempt in project.status(index).attempts]
                 blamed = [(node, each) for each in attempts for node in each.lost_hosts]
                 assert [pair for pair in blamed if not thrower.was_harmed(*pair)] == []
                 assert not list(project.path.glob("sweep/.dist/bad-nodes/*"))
@@ -53,9 +61,10 @@ def test_every_run_ends_with_the_same_weights(lab_is_available, tmp_path):
     assert not left
 
 
-def unbroken(index, recipe):
+@functools.cache
+def unbroken(index, recipe, ranks):
     with tempfile.TemporaryDirectory() as folder:
-        return values_of(4, folder, lambda: chaos.train(index, recipe))[0]
+        return values_of(ranks, folder, lambda: chaos.train(index, recipe))[0]
 
 
 def files_left(lab, project):
@@ -66,4 +75,4 @@ def files_left(lab, project):
     # torch keeps its compiler's cache there.
     find = ["find", "/var/tmp", "/dev/shm", "-mindepth", "1", "-not", "-name", "torchinductor_*"]
     on_nodes = [lab.on(node, *find, "-print", "-delete") for node in NODES]
-    return [*drafts, *project.path.glob("sweep/.dist/runs/*/meeting-*"), *filter(None, on_nodes)]
+    return [*drafts, *project.path.glob("sweep/.dist/**/meeting-*"), *filter(None, on_nodes)]

@@ -55,8 +55,8 @@ KINDS = (*SIGNALS, *ORDERS, *OF_THE_SITE, *OF_THE_DISK, "preempt", "requeue", "t
 
 
 def train(index, recipe, on_step=lambda *_: None):
-    """A digest of the weights. A sweep's first run is one fixed loop, and its second is drawn at random."""
-    if index == 0:
+    """A digest of the weights. Even runs are one fixed loop, and odd ones another that is drawn at random."""
+    if index % 2 == 0:
         return training.train(on_step, loading={"num_workers": 1}, epochs=EPOCHS, every_steps=3)
     drawn = dataclasses.replace(loops.Recipe.draw(random.Random(recipe)), ddp=True, every_steps=3)
     return loops.Training(drawn).run(on_step, steps=EPOCHS * loops.BATCHES)[0]
@@ -81,8 +81,10 @@ def obey(order):
 
 
 class Chaos:
-    def __init__(self, lab, chance):
-        self.lab, self.chance = lab, chance
+    def __init__(self, lab, chance, ranks, is_packed):
+        self.lab, self.chance, self._ranks, self._is_packed = lab, chance, ranks, is_packed
+        # Beside other runs, a second kill for memory is the end by design.
+        self._kinds = [kind for kind in KINDS if not (is_packed and kind == "out of memory")]
         self.kinds, self.moments = Counter(), Counter()
         self._repairs = []
         self._harms = []  # to a node or its supervisor, as (node, time)
@@ -91,7 +93,7 @@ class Chaos:
         """Throw faults until the sweep ends, or until there have been `most` in all."""
         thrown, deck = defaultdict(list), []
         while sweep.process.poll() is None and self.kinds.total() < most:
-            deck = deck or self.chance.sample(KINDS, len(KINDS))
+            deck = deck or self.chance.sample(self._kinds, len(self._kinds))
             moment = self.chance.choice(MOMENTS)
             index, status = self._await(moment, project, self.chance.sample(range(runs), runs))
             if status is None:
@@ -104,7 +106,8 @@ class Chaos:
                 deck.pop()
             elif self._throw(deck[-1], project, index, status):
                 print(
-                    f"{time.strftime('%X')} run {index}, attempt {len(status.attempts) - 1}: {deck[-1]} in {moment}"
+                    f"{time.strftime('%X')} run {index}, attempt {len(status.attempts) - 1}: {deck[-1]} in {moment}",
+                    flush=True,
                 )
                 thrown[index].append(family)
                 self.kinds[deck.pop()] += 1
@@ -136,9 +139,9 @@ class Chaos:
         """False if there was nothing to hit."""
         node = self.chance.choice(status.attempts[-1].hosts)
         if kind in SIGNALS:
-            return self._signal(project, index, *SIGNALS[kind])
+            return self._signal(project, status.job_id, *SIGNALS[kind])
         if kind in ORDERS:
-            return bool(project.write(f"order-{index}-{self.chance.randrange(4)}-{kind}", ""))
+            return bool(project.write(f"order-{index}-{self.chance.randrange(self._ranks)}-{kind}", ""))
         if kind in (*OF_THE_SITE, *OF_THE_DISK) and any(repair.is_alive() for repair in self._repairs):
             time.sleep(1)
             return False
@@ -177,9 +180,11 @@ class Chaos:
             time.sleep(self.chance.choice([3, 10, 30]))
         return True
 
-    def _signal(self, project, index, generation, number):
+    def _signal(self, project, job_id, generation, number):
         with contextlib.suppress(psutil.Error):
-            found = [each for each in project.processes() if _is_supervisor(each, index)]
+            found = [each for each in project.processes() if _is_supervisor(each, job_id)]
+            if self._is_packed and generation:  # each slot's fork server has one more above it
+                generation += generation > 1 or self.chance.random() < 0.5
             for _ in range(generation):
                 found = [child for each in found for child in each.children()]
             if found:
@@ -204,6 +209,6 @@ def _is_at(moment, project, index, status):
     return last.steps is None and (len(status.attempts) > 1 or moment == "start-up")
 
 
-def _is_supervisor(process, index):
+def _is_supervisor(process, job_id):
     is_ours = "python" in process.name() and "node.supervisor" in " ".join(process.cmdline())
-    return is_ours and process.environ().get("SLURM_ARRAY_TASK_ID", "0") == str(index)
+    return is_ours and process.environ().get("SLURM_ARRAY_TASK_ID", "") == job_id.partition("_")[2]
