@@ -12,6 +12,12 @@ def calls(lab: Lab, runs: int) -> Iterator[str]:
         turn.start(OURS, 1, 2, "+what=calls", f"+runs={runs}")
         times = _times(turn, runs, 1e6)
     flag = times.pop("flag")
+    yield rows.bounded(
+        "`log_metrics` with two numbers, its writing thread included",
+        "us",
+        {OURS: times.pop("log_metrics")},
+        5,
+    )
     for name, values in times.items():
         cost, share = statistics.median(values), statistics.median(flag) / statistics.median(values)
         yield rows.row(

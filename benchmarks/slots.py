@@ -1,16 +1,20 @@
 """Runs of unequal length on eight slots, beside other ways to have eight at once."""
 
 import heapq
+import json
+import random
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 
 from benchmarks import rows
-from benchmarks.apps.lengths import LENGTHS_S
 from benchmarks.lab import OURS, ROOT, STOCK, Lab, Turn
 
 JOBLIB, IN_ADVANCE = "joblib", "assigned in advance"
+
+# From 2 s to 2 minutes, evenly spread over that range's logarithm, in a random order.
+LENGTHS_S = random.Random(0).sample([2 * 60 ** (number / 63) for number in range(64)], 64)
 
 _SLOTS = 8
 _JOBLIB_PLUGIN = ROOT / ".venv/joblib-launcher"  # apart, or every other contender would pay for its scan
@@ -30,6 +34,7 @@ def compare(lab: Lab, runs: int) -> Iterator[str]:
 
     def measure(name: str) -> dict[str, float]:
         with lab.turn("waiting.py") as turn:
+            (turn.path / "lengths.json").write_text(json.dumps(LENGTHS_S))
             _start(turn, name)
             wall_s = turn.await_note("done")["at"] - turn.began
             began, ended = ([note["at"] for note in turn.notes(event)] for event in ("began", "ended"))

@@ -1,4 +1,4 @@
-"""The time and memory of `dist-sweep status`, on records of 1,000 and 10,000 completed runs."""
+"""The time and memory of `dist-sweep status` and `results`, on records of completed runs."""
 
 import os
 import statistics
@@ -12,25 +12,30 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 WRITE = (
     "import sys, pathlib, support.records as records; "
-    "records.make_record(pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[2]))"
+    "records.make_record(pathlib.Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[2]), int(sys.argv[3]))"
 )
 
 
-def measure(folder: str) -> tuple[float, float]:
+def measure(verb: str, folder: str) -> tuple[float, float]:
     started = time.monotonic()
-    command = [str(Path(sys.executable).with_name("dist-sweep")), "status", folder]
+    command = [str(Path(sys.executable).with_name("dist-sweep")), verb, folder]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status != 0:
-        sys.exit("dist-sweep status failed")
+        sys.exit(f"dist-sweep {verb} failed")
     return time.monotonic() - started, usage.ru_maxrss / 1024
 
 
 def table() -> Iterator[str]:
-    yield "| `dist-sweep status` on | Time | Peak memory |\n| --- | --- | --- |"
-    for runs in (1_000, 10_000):
+    yield "| On | `status` | `results` |\n| --- | --- | --- |"
+    for runs, points in ((1_000, 10_000), (10_000, 1)):
         with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([sys.executable, "-c", WRITE, folder, str(runs)], cwd=TESTS, check=True)
-            seconds, megabytes = map(
-                statistics.median, zip(*(measure(folder) for _ in range(5)), strict=True)
+            subprocess.run(
+                [sys.executable, "-c", WRITE, folder, str(runs), str(points)], cwd=TESTS, check=True
             )
-        yield f"| {runs:,} runs | {seconds:.2f} s | {megabytes:.0f} MiB |"
+            cells = " | ".join(_median_of_five(verb, folder) for verb in ("status", "results"))
+        yield f"| {runs:,} runs with {points:,} point{'s' * (points > 1)} each | {cells} |"
+
+
+def _median_of_five(verb: str, folder: str) -> str:
+    seconds, megabytes = map(statistics.median, zip(*(measure(verb, folder) for _ in range(5)), strict=True))
+    return f"{seconds:.2f} s, {megabytes:.0f} MiB"

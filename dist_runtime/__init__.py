@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dist_runtime import integrations
+    from dist_runtime.cli.results import load_results
     from dist_runtime.errors import Interrupted
     from dist_runtime.rank.checkpoint.checkpointer import Checkpointer
+    from dist_runtime.rank.checkpoint.loading import load_checkpoint
+    from dist_runtime.rank.metric_log import log_metrics
     from dist_runtime.rank.runtime import Runtime, distributed, init
     from dist_runtime.rank.staging import stage
     from dist_runtime.rank.stopping import should_stop
@@ -21,6 +24,9 @@ __all__ = [
     "distributed",
     "init",
     "integrations",
+    "load_checkpoint",
+    "load_results",
+    "log_metrics",
     "should_stop",
     "stage",
 ]
@@ -31,6 +37,9 @@ _HOMES = {
     "Runtime": "rank.runtime",
     "distributed": "rank.runtime",
     "init": "rank.runtime",
+    "load_checkpoint": "rank.checkpoint.loading",
+    "load_results": "cli.results",
+    "log_metrics": "rank.metric_log",
     "should_stop": "rank.stopping",
     "stage": "rank.staging",
 }

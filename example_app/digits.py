@@ -26,5 +26,6 @@ def make_net() -> nn.Sequential:
 def accuracy(model: nn.Module, data: TensorDataset, rt: dist_runtime.Runtime) -> float:
     images, labels = (tensor[rt.rank :: rt.world_size].to(rt.device) for tensor in data.tensors)
     correct = (model.eval()(images).argmax(dim=1) == labels).sum()
+    model.train()
     dist.all_reduce(correct)
     return float(correct) / len(data)

@@ -13,8 +13,7 @@ import dist_runtime
 def main(cfg: DictConfig) -> float:
     rt = dist_runtime.init()
     model = make_net().to(rt.device)
-    if not dist_runtime.Checkpointer({"model": model}, directory=f"{cfg.run}/checkpoints").restore():
-        raise FileNotFoundError(f"{cfg.run} has no checkpoint. Give the folder of a run of train.py.")
+    dist_runtime.load_checkpoint(cfg.run, {"model": model})
 
     images, labels = load_data()[1].tensors
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))

@@ -35,7 +35,9 @@ def main(cfg: DictConfig) -> float:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            dist_runtime.log_metrics({"loss": loss})  # for dist-sweep; it does not wait for the GPU
             checkpoints.step()  # saves when due; saves and leaves when SLURM wants the nodes
+        dist_runtime.log_metrics({"val/accuracy": accuracy(net, validation_data, rt)})
 
     result = accuracy(net, validation_data, rt)
     log.info("lr=%g on %d ranks: validation accuracy %.4f", cfg.lr, rt.world_size, result)

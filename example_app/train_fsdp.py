@@ -30,8 +30,10 @@ def main(cfg: DictConfig) -> float:
     for _epoch, batches in checkpoints.epochs(loader, cfg.epochs):
         for images, labels in batches:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images.to(rt.device)), labels.to(rt.device)).backward()
+            loss = nn.functional.cross_entropy(model(images.to(rt.device)), labels.to(rt.device))
+            loss.backward()
             optimizer.step()
+            dist_runtime.log_metrics({"loss": loss})
             checkpoints.step()
     return accuracy(model, validation_data, rt)
 

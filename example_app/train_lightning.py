@@ -20,7 +20,9 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         images, labels = batch
-        return nn.functional.cross_entropy(self.net(images), labels)
+        loss = nn.functional.cross_entropy(self.net(images), labels)
+        self.log("loss", loss)  # the callback passes it on to dist-sweep
+        return loss
 
     def validation_step(self, batch: list[Tensor]) -> None:
         images, labels = batch

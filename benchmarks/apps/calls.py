@@ -18,6 +18,7 @@ def idle_calls(rt: dist_runtime.Runtime, runs: int) -> None:
         times = {
             "should_stop(step)": seconds(lambda: dist_runtime.should_stop(1), _CALLS),
             "Checkpointer.step()": seconds(checkpoints.step, _CALLS),
+            "log_metrics": seconds(lambda: dist_runtime.log_metrics({"loss": 0.5, "lr": 0.1}), _CALLS // 10),
             "flag": any_rank(False) or seconds(lambda: any_rank(False), 1_000),
         }
         if rt.is_main:

@@ -1,10 +1,11 @@
 """A run that waits for as long as its number says, as for a GPU."""
 
+import json
 import time
+from pathlib import Path
 
 import hydra
 import torch
-from lengths import LENGTHS_S
 from notes import note
 from omegaconf import DictConfig
 
@@ -12,7 +13,7 @@ from omegaconf import DictConfig
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
 def main(cfg: DictConfig) -> float:
     note("began")
-    time.sleep(LENGTHS_S[cfg.x])
+    time.sleep(json.loads(Path("lengths.json").read_text())[cfg.x])
     note("ended")
     return float(torch.tensor(cfg.x))
 

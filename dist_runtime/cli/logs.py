@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from dist_runtime.cli.selection import Opened, choose
+from dist_runtime.cli.selection import Opened
 from dist_runtime.errors import UsageError
 from dist_runtime.record import folder
 from dist_runtime.scheduler.logs import LogFolder
@@ -20,7 +20,9 @@ def most_telling(views: list[RunState]) -> RunState:
 def show(opened: Opened, view: RunState, rank: int, follow: bool) -> None:
     """Print a rank's logs, and with `follow` go on until its run ends."""
     sizes = [
-        batch.layout.world_size for batch, _ in opened.sweep_state.batches.values() if view.run in batch.runs
+        batch.layout.world_size
+        for batch, _ in opened.sweep_state.batches.values()
+        if any(run.index == view.index for run in batch.runs)
     ]
     if sizes and rank >= max(sizes):
         raise UsageError(f"Run {view.index} has no rank {rank}. Its ranks are 0 to {max(sizes) - 1}.")
@@ -31,7 +33,8 @@ def show(opened: Opened, view: RunState, rank: int, follow: bool) -> None:
         if not (follow and view.is_live):
             break
         opened.sweep_state.scheduler.pause()
-        (view,) = choose(opened.sweep_state.look(asking=opened.sweep_state.scheduler.is_due()), [view.index])
+        views = opened.sweep_state.look(asking=opened.sweep_state.scheduler.is_due())
+        view = next(each for each in views if each.index == view.index)
     if not copied:
         print(
             f"Rank {rank} of run {view.index} has written nothing. The run is {view.state}.", file=sys.stderr

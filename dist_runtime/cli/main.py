@@ -1,24 +1,27 @@
 """The commands and their options."""
 
 import itertools
-import json
 import logging
+import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 from rich.console import Console
 
+from dist_runtime.cli import formats
 from dist_runtime.cli import logs as log_files
-from dist_runtime.cli.selection import Opened, choose, open_sweep, split_words
+from dist_runtime.cli.selection import Opened, choose, open_sweep, override_keys, split_words, sweeps_below
 from dist_runtime.cli.status import as_json
 from dist_runtime.errors import UsageError
 from dist_runtime.scheduler.slurm import require_slurm
-from dist_runtime.sweep import detach
-from dist_runtime.sweep.cancel import await_stops, cancel_runs
+from dist_runtime.sweep import detach, overrides
+from dist_runtime.sweep.cancel import await_stops, cancel_runs, refuse_a_copy
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.table import make_table
 from dist_runtime.system import files
 
 _MOST_ROWS = 50
@@ -42,6 +45,7 @@ def main() -> None:
     """Look after sweeps of dist_slurm and dist_local.
 
     DIR is a sweep's folder, or one above it. By default it is the newest sweep below here.
+    RUN is a run's number, a range such as 0-3, or an override such as lr=0.1.
     """
     logging.basicConfig(level=logging.INFO, format="%(message)s")
 
@@ -57,15 +61,43 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
     opened = open_sweep(folder)
     views = opened.sweep_state.look()
     if in_json:
-        click.echo(json.dumps(as_json(opened, views)))
+        formats.print_json(as_json(opened, views))
         return
     click.echo(display.printable(str(opened.sweep_state.record.sweep_dir)))
-    console = Console(width=None if sys.stdout.isatty() else 1000)
-    console.print(display.table(views, len(views) if shows_all else _MOST_ROWS))
+    console = Console(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 1000)
+    if shared := display.shared_overrides(views):
+        click.echo(display.printable(f"All runs: {' '.join(shared)}"))
+    console.print(make_table(views, len(views) if shows_all else _MOST_ROWS, console.width))
     for warning in (*display.warnings(views), *display.remarks(views)):
         click.echo(display.printable(warning))
     for problem in (*opened.problems, *(view.reason for view in views if view.is_damaged)):
         click.echo(display.printable(problem), err=True)
+
+
+@main.command()
+@_FOLDER
+@click.option("--csv", "in_csv", is_flag=True, help="Print CSV.")
+@click.option("--json", "in_json", is_flag=True, help="Print JSON.")
+@click.option("--history", is_flag=True, help="Give a row for each step of each run.")
+@click.option(
+    "--sort", "key", metavar="KEY", help="Sort by this column; from the highest with a minus before it."
+)
+def results(folder: str | None, in_csv: bool, in_json: bool, history: bool, key: str | None) -> None:
+    """Print a row for each run: its overrides, last metrics, result and checkpoint."""
+    from dist_runtime.cli.results import read_rows, sort_rows
+
+    if in_csv and in_json:
+        raise UsageError("Give --csv or --json, and not both.")
+    rows = list(read_rows(folder, history=history))
+    show = formats.print_csv if in_csv else formats.print_json if in_json else formats.print_table
+    show(rows if key is None else sort_rows(rows, key))
+
+
+@main.command("list")
+@_FOLDER
+def list_sweeps(folder: str | None) -> None:
+    """List the sweeps below here, the newest last."""
+    formats.print_table([_listed(each) for each in sweeps_below(Path(os.path.abspath(folder or ".")))])
 
 
 @main.command()
@@ -97,6 +129,8 @@ def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
 def cancel(words: tuple[str, ...]) -> None:
     """End runs for good, by default all. Each saves first if there is time."""
     opened, views = _chosen(words)
+    if any(view.is_live for view in views):
+        refuse_a_copy(opened.sweep_state, opened.sweep)
     cancelled = cancel_runs(opened.sweep_state, {view.index for view in views})
     where = display.printable(str(opened.sweep_state.record.sweep_dir))
     rest = "; the rest had ended before" * (len(cancelled) < len(views))
@@ -105,31 +139,48 @@ def cancel(words: tuple[str, ...]) -> None:
 
 @main.command()
 @click.argument("words", metavar="[DIR] [RUN...] [KEY=VALUE...]", nargs=-1)
+@click.option(
+    "--set",
+    "changes",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Change one of the app's own keys, such as steps=800. Completed runs go on too.",
+)
+@click.option("--failed", "only_failed", is_flag=True, help="Leave cancelled runs alone.")
 @click.option("--new-code", is_flag=True, help="Use the code as it is now, and not the sweep's copy.")
 @click.option("--wait", "waits", is_flag=True, help="Then wait, as `wait` does.")
-def resume(words: tuple[str, ...], new_code: bool, waits: bool) -> None:
+def resume(
+    words: tuple[str, ...], changes: tuple[str, ...], only_failed: bool, new_code: bool, waits: bool
+) -> None:
     """Submit again the runs that failed or were cancelled.
 
     They go on from their checkpoints. Those that were never submitted go too.
-    KEY=VALUE changes a launcher key for them, such as timeout_min=600.
+    KEY=VALUE changes a launcher key for them, such as timeout_min=600. With any other key, it chooses runs.
     """
-    from dist_runtime.sweep.resume import replan
+    from dist_runtime.sweep.resume import Request, is_launcher_key, replan
     from dist_runtime.sweep.submit.submitter import Submitter
 
-    folder, indices, changes = split_words(words)
-    opened = open_sweep(folder)
+    given = split_words(words)
+    opened = open_sweep(given.folder)
     sweep_state, submitter = opened.sweep_state, Submitter(opened.sweep_state, opened.sweep)
+    known = override_keys(views := sweep_state.look(asking=False))
+    pairs = [
+        each for each in given.pairs if (key := each.partition("=")[0]) in known and not is_launcher_key(key)
+    ]
+    request = Request([each for each in given.pairs if each not in pairs], changes, new_code)
     with detach.quietly(sweep_state):
-        await_stops(sweep_state, {view.index for view in choose(sweep_state.look(asking=False), indices)})
-        views = choose(sweep_state.look(about_all=True), indices)
-        if groups := replan(submitter, views, changes, new_code):
+        await_stops(sweep_state, {view.index for view in choose(views, given.ranges, pairs)})
+        views = choose(sweep_state.look(about_all=True), given.ranges, pairs)
+        wanted = [view for view in views if not only_failed or view.state == "failed" or view.is_unsubmitted]
+        if groups := replan(submitter, wanted, request):
             submitter.submit(groups)
         else:
             click.echo(f"Nothing to resume. {display.counts(views)}")
-    if (changes or new_code) and any(view.is_live and not view.is_unsubmitted for view in views):
+    if request.changes_anything and any(view.is_live and not view.is_unsubmitted for view in views):
         click.echo("Live runs go on as they were. To change them too, cancel them and then resume.")
     if waits or (sweep_state.is_local and groups):
-        _wait(opened)
+        resumed = {run.index for group in groups for run in group.runs}
+        _wait(opened, resumed if resumed and (changes or only_failed) else None)
     elif groups:
         click.echo(detach.farewell(sweep_state))
 
@@ -177,14 +228,27 @@ def doctor(keys: tuple[str, ...], timeout: float, preset: Path | None) -> None:
 
 
 def _chosen(words: tuple[str, ...]) -> tuple[Opened, list[RunState]]:
-    folder, indices, changes = split_words(words)
-    if changes:
-        raise UsageError(f"{changes[0]} is no folder and no run. Only resume and doctor take launcher keys.")
-    opened = open_sweep(folder)
-    return opened, choose(opened.sweep_state.look(), indices)
+    given = split_words(words)
+    opened = open_sweep(given.folder)
+    return opened, choose(opened.sweep_state.look(), given.ranges, given.pairs)
 
 
-def _wait(opened: Opened) -> None:
+def _listed(folder: Path) -> dict[str, str]:
+    row = {"folder": os.path.join(".", os.path.relpath(folder))}
+    try:
+        opened = open_sweep(str(folder))
+        sweep, views = opened.sweep, opened.sweep_state.look()
+    except (files.DamagedRecord, OSError) as error:
+        return row | {"runs": str(error)}
+    return row | {
+        "started": time.strftime("%Y-%m-%d %H:%M", time.localtime(sweep.created)),
+        "app": sweep.task_name,
+        "over": " ".join(overrides.varying_keys([overrides.as_texts(view.run.overrides) for view in views])),
+        "runs": display.counts(views),
+    }
+
+
+def _wait(opened: Opened, indices: set[int] | None = None) -> None:
     from dist_runtime.sweep.submit.submitter import Submitter
     from dist_runtime.sweep.watch import watch
 
@@ -194,7 +258,7 @@ def _wait(opened: Opened) -> None:
         if not opened.sweep_state.is_local:
             require_slurm()
     with detach.quietly(opened.sweep_state):
-        views = watch(Submitter(opened.sweep_state, opened.sweep))
+        views = watch(Submitter(opened.sweep_state, opened.sweep), indices)
     states = {view.state for view in views}
     if "failed" in states or opened.problems:
         sys.exit(1)

@@ -1,5 +1,7 @@
-"""`dist-sweep report`: one HTML page that needs nothing else, and runs no script."""
+"""`dist-sweep report`: one HTML page that needs nothing else."""
 
+import base64
+import hashlib
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -7,11 +9,17 @@ from dataclasses import dataclass
 from importlib import resources
 
 import jinja2
+from markupsafe import Markup
 
-from dist_runtime.cli import timeline
+from dist_runtime.cli import curves, timeline
 from dist_runtime.cli.selection import Opened
+from dist_runtime.sweep import overrides
 from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.needs import needs_of
 from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.status.table import rounded, telling_metrics
+
+_MOST_CHARTS, _MOST_COLUMNS = 12, 6
 
 
 @dataclass(frozen=True)
@@ -35,11 +43,16 @@ def render(opened: Opened, views: list[RunState]) -> str:
     now, plans = time.time(), opened.sweep_state.plans
     submitted = {number: plan.created for number, plan in plans.items()}
     rows = [
-        _Row(view, _values(view), timeline.spans(view.attempts, submitted, view.is_live, now))
+        _Row(
+            view,
+            overrides.as_texts(view.run.overrides),
+            timeline.spans(view.attempts, submitted, view.is_live, now),
+        )
         for view in views
     ]
-    keys = list(dict.fromkeys(key for row in rows for key in row.values))
-    varying = [key for key in keys if len({row.values.get(key) for row in rows}) > 1]
+    varying, names = overrides.varying_keys([row.values for row in rows]), telling_metrics(views)
+    output_dirs = {view.index: path for view in views if view.metrics and (path := opened.output_dir(view))}
+    script = resources.files(__package__).joinpath("report.js").read_text("utf-8")
     attempts = [attempt for view in views for attempt in view.attempts]
     idle = [
         span
@@ -54,7 +67,12 @@ def render(opened: Opened, views: list[RunState]) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     pages.filters.update(
-        duration=_duration, percent=_percent, goodput=timeline.goodput, result=display.result_text
+        duration=display.duration,
+        number=display.number,
+        rounded=rounded,
+        percent=_percent,
+        goodput=timeline.goodput,
+        result=display.result_text,
     )
     return pages.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
         folder=opened.sweep_state.record.sweep_dir,
@@ -68,7 +86,13 @@ def render(opened: Opened, views: list[RunState]) -> str:
         problems=[*opened.problems, *display.warnings(views)],
         rows=rows,
         varying=varying,
-        constant=[f"{key}={rows[0].values[key]}" for key in keys if key not in varying],
+        constant=display.shared_overrides(views),
+        metrics=names[:_MOST_COLUMNS],
+        charts=curves.read_charts(output_dirs, names[:_MOST_CHARTS]),
+        uncharted=len(names[_MOST_CHARTS:]),
+        needs=needs_of(attempts),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         by_override={key: groups for key in varying if (groups := _by_value(rows, key))},
         goodput=timeline.goodput(spans),
         idle_s=sum(span.seconds for span in idle),
@@ -77,10 +101,6 @@ def render(opened: Opened, views: list[RunState]) -> str:
         longest_s=max((row.seconds for row in rows), default=0) or 1,
         explain=display.explain,
     )
-
-
-def _values(view: RunState) -> dict[str, str]:
-    return {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in view.run.overrides)}
 
 
 def _by_value(rows: list[_Row], key: str) -> list[tuple[str, int, float, float, float]]:
@@ -95,12 +115,6 @@ def _by_value(rows: list[_Row], key: str) -> list[tuple[str, int, float, float, 
         (value, len(found), min(found), statistics.fmean(found), max(found))
         for value, found in results.items()
     ]
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _percent(share: float | None) -> str:

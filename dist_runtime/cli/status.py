@@ -1,10 +1,11 @@
 """A sweep as `status --json` prints it. The keys are public, and so do not follow the record's."""
 
+import dataclasses
 from typing import Any
 
 from dist_runtime.cli.selection import Opened
 from dist_runtime.record.status import Attempt, Failure
-from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status.needs import cpus_used, needs_of
 from dist_runtime.sweep.status.run_state import RunState
 
 
@@ -19,6 +20,7 @@ def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:
 
 def _run(opened: Opened, view: RunState) -> dict[str, Any]:
     plan, output_dir = opened.sweep_state.plans.get(view.plan), opened.output_dir(view)
+    needs = needs_of(view.attempts)
     return {
         "index": view.index,
         "overrides": view.run.overrides,
@@ -28,7 +30,13 @@ def _run(opened: Opened, view: RunState) -> dict[str, Any]:
         "warnings": view.warnings,
         "job_id": view.job_id,
         "output_dir": output_dir and str(output_dir),
-        "step": display.step_of(view),
+        "step": view.step,
+        "seconds_left": view.seconds_left,
+        "metrics": view.metrics,
+        "stopped_early": view.stopped_early,
+        "changes": view.run.changes,
+        "needs": needs and dataclasses.asdict(needs),
+        "code": plan and plan.code.copy,
         "commit": plan and plan.code.commit,
         "dirty": plan and plan.code.is_dirty,
         "attempts": [_attempt(view, attempt) for attempt in view.attempts],
@@ -45,6 +53,9 @@ def _attempt(view: RunState, attempt: Attempt) -> dict[str, Any]:
         "first_step": attempt.steps and attempt.steps.first,
         "last_step": attempt.steps and attempt.steps.last,
         "saved_step": attempt.saved_step,
+        "peak_memory_bytes": attempt.usage and attempt.usage.memory_bytes,
+        "cpus_used": cpus_used(attempt),
+        "peak_gpu_memory_bytes": (attempt.usage and attempt.usage.gpu_bytes) or None,
         "cause": attempt.failure and _cause(attempt.failure),
     }
 

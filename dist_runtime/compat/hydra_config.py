@@ -30,9 +30,8 @@ def make_loader(sweep: Sweep) -> ConfigLoader:
 def compose(loader: ConfigLoader, assignment: Assignment) -> DictConfig:
     """Compose the config of a rank's run."""
     sweep, run = assignment.sweep, assignment.run
-    config = loader.load_configuration(
-        sweep.config_name, [*sweep.hydra_overrides, *run.overrides], RunMode.RUN
-    )
+    hydra_overrides = sweep.hydra_overrides if run.hydra_overrides is None else run.hydra_overrides
+    config = loader.load_configuration(sweep.config_name, [*hydra_overrides, *run.overrides], RunMode.RUN)
     frozen_code.name_original_sources(config.hydra.runtime.config_sources)
     submitted = datetime.fromtimestamp(sweep.created)
     hydra_versions.replace_resolver("now", lambda pattern: submitted.strftime(pattern))

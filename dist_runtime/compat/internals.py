@@ -152,6 +152,12 @@ LIGHTNING_CALLBACK = [
     Internal(
         "lightning.pytorch.loops.fit_loop", "_FitLoop._load_combined_loader_states", "resuming at a batch"
     ),
+    Internal(
+        "lightning.pytorch.trainer.connectors.logger_connector.logger_connector",
+        "_LoggerConnector.log_metrics",
+        "passing on what the Trainer logs",
+        ("metrics",),
+    ),
     Internal("lightning.pytorch.loops.fetchers", "_DataFetcher.reset", "resuming at a batch"),
     Internal(
         "lightning.pytorch.strategies.strategy",
@@ -162,6 +168,12 @@ LIGHTNING_CALLBACK = [
 ]
 SAVE_CHECKPOINT = Internal(
     "transformers.trainer", "Trainer._save_checkpoint", "saving between two steps", ("model", "trial")
+)
+LOAD_OPTIMIZER = Internal(
+    "transformers.trainer",
+    "Trainer._load_optimizer_and_scheduler",
+    "keeping a changed learning rate",
+    ("checkpoint",),
 )
 SKIP_BATCHES = Internal(
     "transformers.trainer", "skip_first_batches", "resuming an epoch in its own order", ("dataloader",)

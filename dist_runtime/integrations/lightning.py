@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ from dist_runtime.integrations import _callback, _lightning_logs, _versions
 from dist_runtime.integrations._lightning_data import Feed
 from dist_runtime.protocol import progress
 from dist_runtime.rank import warnings
-from dist_runtime.rank.checkpoint import directory, integrity, metrics, serialisation, tracing
+from dist_runtime.rank.checkpoint import integrity, metric_sums, serialisation, tracing
 from dist_runtime.rank.checkpoint.saving import rank_file
 
 __all__ = ["ResumeCallback"]
@@ -54,7 +55,7 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
     _fit: "_Fit | None" = None
 
     def latest(self) -> str | None:
-        """The newest whole checkpoint, or None in a run that has yet to save."""
+        """The newest whole checkpoint. In a run that has yet to save, that of `start_from`, or None."""
         checkpoint = self._latest()
         return str(checkpoint / _FILE) if checkpoint else None
 
@@ -70,6 +71,17 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
             )
             lightning.check_world(trainer.strategy)
             self._fit = _Fit(trainer, self)
+
+    def on_fit_start(self, trainer: Any, pl_module: object) -> None:
+        if self._fit is not None:  # the optimizers are built, and not yet restored
+            schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+            self._fit.loop.resumption = _callback.Resumption(
+                self, trainer.ckpt_path, trainer.optimizers, schedulers
+            )
+
+    def on_train_start(self, trainer: Any, pl_module: object) -> None:
+        if self._fit is not None and self._fit.loop.resumption is not None:
+            self._fit.loop.resumption.finish()
 
     def on_train_end(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None:
@@ -111,8 +123,8 @@ class _Fit:
 
     def __init__(self, trainer: Any, callback: ResumeCallback) -> None:
         self._trainer, self._feed = trainer, Feed(trainer)
-        self._loop = _callback.FrameworkLoop(callback, self, trainer.strategy.root_device)
-        self.manager = self._loop.manager
+        self.loop = _callback.FrameworkLoop(callback, self, trainer.strategy.root_device)
+        self.manager = self.loop.manager
         self._epoch: int | None = None  # of the last batch
         self._sums: dict[str, dict[str, Any]] = {}  # restored, for values that have yet to be logged again
         self._batches, self._accumulation = 0, trainer.accumulate_grad_batches
@@ -127,6 +139,7 @@ class _Fit:
             (loop, "_load_combined_loader_states", self._before_first_iter),
             (loop.epoch_loop, "on_run_start", self._feed.around_epoch_start),
             (loop.epoch_loop, "advance", self._before_batch),
+            (trainer._logger_connector, "log_metrics", self._pass_on),
         ):
             self._patch(owner, name, around, is_in_use=lambda: callback in trainer.callbacks)
 
@@ -142,7 +155,7 @@ class _Fit:
             "model": dict([*self.model.named_parameters(), *self.model.named_buffers()]),
             "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers],
             "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
-            "metrics": metrics.capture(modules),
+            "metrics": metric_sums.capture(modules),
         }
         return tracing.Observation(state, self._epoch)
 
@@ -168,12 +181,18 @@ class _Fit:
 
     def _load(self, load: Callable[..., object], path: str, **options: object) -> object:
         # torch's safe loader refuses a DictConfig among the hyperparameters, and this file is our own.
-        if self._is_our_checkpoint(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
+        if _callback.is_sealed(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
             options["weights_only"] = False
         return load(path, **options)
 
     def _is_our_checkpoint(self, path: str | None) -> bool:
         return Path(path or "").parent.parent == self.manager.directory.path
+
+    def _pass_on(
+        self, to_loggers: Callable[..., None], metrics: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        _callback.pass_on(metrics, self._trainer.global_step)
+        to_loggers(metrics, *args, **kwargs)
 
     def _before_first_iter(self, load_rank_0s_states: Callable[[], None]) -> None:
         if self._own_file() is None:
@@ -189,11 +208,21 @@ class _Fit:
                 f"trainer.global_step is still 0 after {self._batches} batches, so nothing is saved. Step "
                 "the optimizers that self.optimizers() returns, and not the raw ones."
             )
-        self._loop.boundary(self._trainer.global_step)
+        self.loop.boundary(self._trainer.global_step)
+        if self._batches == 1 and (last_step := self._last_step()):
+            self.manager.expect(last_step)
         if self._epoch not in (None, self._trainer.current_epoch):
             self._sums.clear()
         self._epoch = self._trainer.current_epoch
         advance(fetcher)
+
+    def _last_step(self) -> int | None:
+        """An estimate. The Trainer's own can set the loaders up again."""
+        trainer = self._trainer
+        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        by_epochs = per_epoch * trainer.max_epochs if (trainer.max_epochs or -1) > 0 else math.inf
+        last = min(by_epochs, trainer.max_steps if trainer.max_steps > 0 else math.inf)
+        return math.ceil(last) if math.isfinite(last) else None
 
     def _take_up(self) -> None:
         trainer, path = self._trainer, self._own_file()
@@ -216,7 +245,7 @@ class _Fit:
         trainer.callback_metrics.update(saved["metrics"])
         trainer.accumulate_grad_batches = saved["accumulation"] or trainer.accumulate_grad_batches
         # Only now, after the app's on_train_start, where projects reset their metrics.
-        metrics.apply(dict(self.model.named_modules()), saved.get("torchmetrics", {}))
+        metric_sums.apply(dict(self.model.named_modules()), saved.get("torchmetrics", {}))
         _lightning_logs.apply_csv(trainer, saved.get("csv", {}))
         self._sums = saved.get("sums", {})
         self._feed.apply(saved["feed"])
@@ -226,7 +255,7 @@ class _Fit:
         folder = Path(self._trainer.ckpt_path or "").parent
         collective = self.manager.collective
         is_ours = (
-            directory.is_checkpoint(folder)
+            _callback.is_sealed(self._trainer.ckpt_path)
             and integrity.read_manifest(folder).world_size == collective.world_size
         )
         return folder / rank_file(collective.rank) if is_ours else None
@@ -240,7 +269,7 @@ class _Fit:
         own = {
             "metrics": dict(trainer.callback_metrics),
             "accumulation": None if accumulation == self._accumulation else accumulation,
-            "torchmetrics": metrics.capture(dict(self.model.named_modules())),
+            "torchmetrics": metric_sums.capture(dict(self.model.named_modules())),
             "csv": _lightning_logs.capture_csv(trainer),
             "sums": self._sums | _lightning_logs.capture_sums(trainer),
             "feed": self._feed.capture(),

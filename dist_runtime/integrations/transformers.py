@@ -20,7 +20,7 @@ from dist_runtime.compat import guards, internals
 from dist_runtime.errors import StartupError
 from dist_runtime.integrations import _callback
 from dist_runtime.protocol import placement, progress
-from dist_runtime.rank.checkpoint import directory, tracing
+from dist_runtime.rank.checkpoint import integrity, tracing
 
 try:
     import transformers
@@ -40,16 +40,20 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
     """
 
     _frameworks = (transformers,)
+    _resumption: _callback.Resumption | None = None
 
     def latest(self) -> str | None:
-        """The newest whole checkpoint, or None in a run that has yet to save."""
+        """The newest whole checkpoint. In a run that has yet to save, that of `start_from`, or None."""
         checkpoint = self._latest()
-        return str(checkpoint / f"checkpoint-{directory.step_of(checkpoint)}") if checkpoint else None
+        return (
+            str(checkpoint / f"checkpoint-{integrity.read_manifest(checkpoint).step}") if checkpoint else None
+        )
 
     def on_init_end(self, args: Any, *_: object, **__: object) -> None:
         guards.check(internals.SAVE_CHECKPOINT)
         _keep_the_epoch_when_skipping()
         args.restore_callback_states_from_checkpoint = True  # or early stopping would count from 0 again
+        _note_settings_when_loading()
 
     def on_train_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
         if args.world_size != (ranks := placement.detect(os.environ).world_size):
@@ -60,13 +64,21 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
             )
         if state.global_step:
             args.eval_on_start = False  # it would count for early stopping and the best model
-        self._loop = _callback.FrameworkLoop(self, _Train(_calling_trainer(args)), args.device)
+        trainer = _calling_trainer(args)
+        self._loop = _callback.FrameworkLoop(self, _Train(trainer), args.device)
+        self._loop.resumption, self._resumption = self._resumption or _resume(self, trainer, None), None
 
     def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
         self._loop.boundary(state.global_step)
+        self._loop.manager.expect(state.max_steps)
 
     # The Trainer restores the random state before an epoch's first batch is read, and after any other.
     on_epoch_begin = on_step_begin
+
+    def on_log(
+        self, args: object, state: Any, *_: object, logs: dict[str, Any] | None = None, **__: object
+    ) -> None:
+        _callback.pass_on(logs or {}, state.global_step)
 
     def on_prediction_step(self, *_: object, **__: object) -> None:
         progress.own.keep_alive()
@@ -121,6 +133,29 @@ def _keep_the_epoch_when_skipping() -> None:
         return skipping
 
     guards.wrap_on_import(internals.SKIP_BATCHES, skip)
+
+
+@functools.cache
+def _note_settings_when_loading() -> None:
+    """Step in between building the optimizer and restoring it, where the Trainer calls no callback."""
+
+    def load(original: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> None:
+        path = args[0] if args else kwargs["checkpoint"]
+        ours = next(
+            (each for each in trainer.callback_handler.callbacks if isinstance(each, ResumeCallback)), None
+        )
+        if ours is not None:
+            ours._resumption = _resume(ours, trainer, path)
+        original(*args, **kwargs)
+        if ours is not None and ours._resumption is not None:
+            ours._resumption.finish()
+
+    guards.wrap_on_import(internals.LOAD_OPTIMIZER, load)
+
+
+def _resume(callback: ResumeCallback, trainer: Any, path: str | None) -> _callback.Resumption:
+    optimizers = [each for each in [trainer.optimizer] if hasattr(each, "param_groups")]
+    return _callback.Resumption(callback, path, optimizers, [trainer.lr_scheduler])
 
 
 def _calling_trainer(args: object) -> Any:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from dist_runtime.node import worker_env
 from dist_runtime.node.context import JobContext
@@ -29,7 +30,7 @@ class ForkServers:
         self._context, self._slots = context, context.batch.slots
         self.env = worker_env.fork_server_environment(context, os.environ)
         self.staged, self._holds = leases.Register(), leases.Holds()
-        self._scratch_dir = os.path.join(tempfile.gettempdir(), f"dist-{secrets.token_hex(6)}")
+        self._scratch_dir = str(leases.folder_for(Path(tempfile.gettempdir()), secrets.token_hex(4)))
         self._process: subprocess.Popen[bytes] | None = None
         self._to_parent: socket.socket | None = None  # of the slots' servers
 

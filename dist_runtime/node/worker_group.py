@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import shutil
 import signal
 import socket
@@ -27,11 +28,12 @@ from dist_runtime.protocol.node_messages import (
 )
 from dist_runtime.protocol.rank_messages import Assignment, Exited, Failed, Report, Stop
 from dist_runtime.record import folder
-from dist_runtime.record.status import Failure
+from dist_runtime.record.status import Failure, Usage
 from dist_runtime.system import memory, network, processes
 
 _CLEAR_WHILE_IMPORTING_S = 1
 _IDLE_S = 10
+_SAMPLE_EVERY_S = 30
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class WorkerGroup:
     def __init__(self, servers: ForkServers, context: JobContext, report: Callable[[FromRank], None]) -> None:
         self._servers, self._context, self._report = servers, context, report
         self._ranks: list[_Rank] = []
+        self._sampled = Usage()
+        self._sampling: asyncio.Future[None] | None = None
         self._scratch_dir = servers.scratch_dir(context.slot)
         self._start_fork_server()
 
@@ -65,6 +69,7 @@ class WorkerGroup:
             self._context, start, self._servers.env, interface, self._scratch_dir
         ):
             self._ranks.append(await self._fork(assignment))
+        self._sampled, self._sampling = Usage(), tasks.spawn(self._sample_usage())
 
     def ask_to_stop(self) -> None:
         for rank in self._ranks:
@@ -72,11 +77,15 @@ class WorkerGroup:
 
     def heartbeat(self) -> Heartbeat:
         probes = [rank.probe for rank in self._ranks]
+        # Each rank's own peak includes the pages that it shares with the others.
+        noted = (probe.progress.usage for probe in probes)
+        usage = functools.reduce(functools.partial(Usage.beside, is_same_node=False), noted, Usage())
         return Heartbeat(
             steps_passed=sum(probe.progress.beats for probe in probes),
             is_busy=any(probe.progress.is_busy for probe in probes),
             is_stopped=any(probe.is_stopped for probe in probes),
             steps=probes[0].progress.steps if probes and probes[0].rank == 0 else None,
+            usage=usage.at_least(self._sampled),
         )
 
     async def stacks(self, is_doomed: bool) -> list[Stack]:
@@ -92,6 +101,8 @@ class WorkerGroup:
         What they say from here on is not passed on.
         """
         ranks, self._ranks = self._ranks, []
+        if self._sampling is not None:
+            self._sampling.cancel()
         deadline = time.monotonic() + patience_s
         await asyncio.to_thread(self._servers.keep_staged)
         pids = [pid for rank in ranks if (pid := rank.probe.progress.pid)]
@@ -116,6 +127,19 @@ class WorkerGroup:
 
     def close(self) -> None:
         self._control.close()
+
+    async def _sample_usage(self) -> None:
+        """Measure the ranks and their workers, less and less often, since memory maps are slow to read."""
+        pause_s = 1.0
+        while True:
+            await asyncio.sleep(pause_s)
+            pids = [
+                pid for rank in self._ranks if not rank.probe.has_exited and (pid := rank.probe.progress.pid)
+            ]
+            self._sampled = self._sampled.at_least(
+                Usage(*await asyncio.to_thread(memory.measure_trees, pids))
+            )
+            pause_s = min(_SAMPLE_EVERY_S, 1.5 * pause_s)
 
     def _start_fork_server(self) -> None:
         self._oom_kills_at_start = memory.oom_kills()

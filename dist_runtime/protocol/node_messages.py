@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from dist_runtime.protocol.rank_messages import Report
 from dist_runtime.record.plan import Code, Layout, Run, Slots
-from dist_runtime.record.status import Steps
+from dist_runtime.record.status import Steps, Usage
 
 # Stored batch scripts hold this name, so it must go on working.
 SUPERVISOR_MODULE = "dist_runtime.node.supervisor"
@@ -80,6 +80,7 @@ class Heartbeat(OfAttempt, frozen=True):
     is_busy: bool = False  # a rank is saving, restoring or staging
     is_stopped: bool = False  # a rank has been sent SIGSTOP
     steps: Steps | None = None  # rank 0's
+    usage: Usage = Usage()
 
 
 class FromRank(OfAttempt, frozen=True):

@@ -9,11 +9,13 @@ import faulthandler
 import mmap
 import os
 import signal
+import sys
 import threading
 import time
+from array import array
 from collections.abc import Iterator
 
-from dist_runtime.record.status import Steps
+from dist_runtime.record.status import Steps, Usage
 
 DUMP_MAIN_THREAD, DUMP_ALL_THREADS = signal.SIGRTMIN + 7, signal.SIGRTMIN + 8
 SIZE = mmap.PAGESIZE
@@ -21,7 +23,8 @@ SIZE = mmap.PAGESIZE
 _PID, _BEATS, _BUSY, _FIRST_STEP, _STEP, _FIRST_NS, _LAST_NS, _SAVING_NS, _LAST_SAVING_NS, _SAVED_AT_BEAT = (
     range(10)
 )
-_STDERR_SIZE = 10
+_STDERR_SIZE, _EXPECTED = 10, 11
+_USAGE = slice(12, 16)
 _UNKNOWN = -1
 
 
@@ -29,7 +32,9 @@ class ProgressCounters:
     """A rank's steps and saves so far. The rank writes them, and its supervisor reads them."""
 
     def __init__(self, fd: int = -1) -> None:
-        self._cells = memoryview(mmap.mmap(fd, SIZE)).cast("q")
+        self._cells = memoryview(mmap.mmap(fd, SIZE, mmap.MAP_PRIVATE if fd < 0 else mmap.MAP_SHARED)).cast(
+            "q"
+        )
         self._counting = threading.Lock()
         self._own_beats = 0  # reading the cell back would take a tenth of a boundary's time
 
@@ -49,6 +54,20 @@ class ProgressCounters:
 
     def resume_at(self, step: int) -> None:
         self._cells[_STEP] = step
+
+    def expect(self, last_step: int) -> None:
+        self._cells[_EXPECTED] = min(last_step, sys.maxsize)
+
+    def note_usage(self, usage: Usage) -> None:
+        most = usage.at_least(self.usage)  # the app may reset torch's peak
+        self._cells[_USAGE] = array(
+            "q", [most.memory_bytes, int(most.cpu_s * 1e6), most.gpu_bytes, most.gpu_size_bytes]
+        )
+
+    @property
+    def usage(self) -> Usage:
+        memory, cpu_us, gpu, gpu_size = self._cells[_USAGE]
+        return Usage(memory, cpu_us / 1e6, gpu, gpu_size)
 
     def count_saving(self, seconds: float) -> None:
         """Add to the time for which saves have held up training."""
@@ -109,7 +128,15 @@ class ProgressCounters:
             self._cells[cell] / 1e9 for cell in (_FIRST_NS, _LAST_NS, _SAVING_NS, _LAST_SAVING_NS)
         )
         since_s = last_s if self._cells[_SAVED_AT_BEAT] == self.beats else 0
-        return Steps(self._number(_FIRST_STEP), self.step, first_at, last_at, saving_s - since_s, since_s)
+        return Steps(
+            self._number(_FIRST_STEP),
+            self.step,
+            first_at,
+            last_at,
+            saving_s - since_s,
+            since_s,
+            self._cells[_EXPECTED] or None,
+        )
 
     def _number(self, cell: int) -> int | None:
         return None if self._cells[cell] == _UNKNOWN else self._cells[cell]

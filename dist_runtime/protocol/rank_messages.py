@@ -42,6 +42,10 @@ class Assignment(Struct, frozen=True, tag=True):
     def record(self) -> folder.SweepRecord:
         return folder.SweepRecord(Path(self.sweep_dir))
 
+    @property
+    def run_record(self) -> folder.RunRecord:
+        return self.record.run(self.run.index)
+
 
 class Stop(Struct, frozen=True, tag=True):
     """Save and leave at the next step boundary that all ranks can agree on."""
@@ -73,6 +77,7 @@ class Saved(Struct, frozen=True, tag=True):
     """A checkpoint of this step is committed. None if the app has saved without telling its step."""
 
     step: int | None
+    folder: str = ""
 
 
 class Stopped(Struct, frozen=True, tag=True):

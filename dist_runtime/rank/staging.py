@@ -74,7 +74,8 @@ def _job_folder(directory: str | os.PathLike[str] | None) -> Path:
     chosen = directory or os.environ.get("SLURM_TMPDIR") or os.environ.get("TMPDIR") or tempfile.gettempdir()
     base = Path(os.path.abspath(os.path.expanduser(chosen)))
     job = next(filter(None, map(os.getenv, _JOB_VARIABLES)), None)
-    folder = leases.folder_for(base, job or os.environ.setdefault(_INHERITED, str(os.getpid())))
+    job = job or os.environ.setdefault(_INHERITED, str(os.getpid()))
+    folder = leases.folder_for(base, f"stage-{job}")
     if supervisor := link.current():
         supervisor.register.add(folder)  # before it exists, so that no kill can leave it behind
     else:

@@ -57,6 +57,11 @@ class RunRecord(JobRecord):
     def result_file(self) -> Path:
         return self.path / "result.pkl"
 
+    @property
+    def metrics_file(self) -> Path:
+        """The latest value of each metric."""
+        return self.path / "metrics.json"
+
     def trace_file(self, rank: int) -> Path:
         return self.path / f"trace-{rank}.jsonl"
 
@@ -95,7 +100,14 @@ class RunRecord(JobRecord):
 
     def sweep_up(self) -> None:
         """Remove what killed writers left. Only while none of the run's processes is writing."""
-        for pattern in (".status.json.*", ".result.pkl.*", ".meeting-*", "meeting-*", "resolvers-*"):
+        for pattern in (
+            ".status.json.*",
+            ".result.pkl.*",
+            ".metrics.json.*",
+            ".meeting-*",
+            "meeting-*",
+            "resolvers-*",
+        ):
             for leftover in self.path.glob(pattern):
                 with contextlib.suppress(OSError):
                     leftover.unlink()

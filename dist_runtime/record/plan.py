@@ -151,6 +151,9 @@ class Run(Struct, frozen=True, omit_defaults=True):
     startup_env: dict[str, str]
     cached: list[CachedValue]
     check: ResumeCheck | None = None
+    hydra_overrides: list[str] | None = None  # those of the command that extended the sweep with it
+    changes: list[str] = []  # by `resume --set`, which `overrides` include
+    changed_in: int = 0  # the plan with the last of those. To have completed before that does not count
 
 
 class Group(Struct, frozen=True):

@@ -3,9 +3,10 @@
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from dist_runtime.record.exceptions import RemoteException
-from dist_runtime.record.plan import Slots
+from dist_runtime.record.plan import Run, Slots
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
 EndedBy = Literal["completed", "timeout", "preemption", "crash", "hang", "node_failure", "cancelled"]
@@ -54,6 +55,25 @@ class Steps(Struct, frozen=True):
     last_at: float
     saving_s: float  # how long saves have held training up between the two
     last_saving_s: float  # and since
+    expected: int | None = None  # the step at which the training will end
+
+
+class Usage(Struct, frozen=True):
+    """What an attempt, or a part of it, has used."""
+
+    memory_bytes: int = 0  # the peak of a node
+    cpu_s: float = 0
+    gpu_bytes: int = 0  # the most that torch's allocator has held of one GPU
+    gpu_size_bytes: int = 0
+
+    def at_least(self, other: "Usage") -> "Usage":
+        """The larger of each."""
+        return Usage(*map(max, astuple(self), astuple(other)))
+
+    def beside(self, other: "Usage", *, is_same_node: bool) -> "Usage":
+        """What two parts have used together."""
+        memory = self.memory_bytes + other.memory_bytes if is_same_node else self.memory_bytes
+        return Usage(memory, self.cpu_s + other.cpu_s).at_least(self).at_least(other)
 
 
 class Attempt(Struct, frozen=True):
@@ -80,6 +100,8 @@ class Attempt(Struct, frozen=True):
     disk_trouble: str = ""  # why the sweep folder could not be written as the attempt failed
     slots: Slots = Slots()  # of its job
     slot: int = 0
+    usage: Usage | None = None
+    saved_in: str = ""  # the folder of its last checkpoint
 
     @property
     def account(self) -> str:
@@ -101,10 +123,15 @@ class RunStatus(Struct, frozen=True):
     warnings: list[str] = []  # of what puts the result at risk, from all attempts
     advice: str = ""  # on the resources that the job has
     handed_back_by: int | None = None  # the batch whose job found no room for a successor
+    stopped_early: bool = False  # by a search
 
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
+
+    def has_completed(self, run: Run) -> bool:
+        """Whether the run, as its overrides are now, has completed."""
+        return self.state == "completed" and self.plan >= run.changed_in
 
     @property
     def is_finished(self) -> bool:

@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Collection
+from pathlib import Path
 
 from dist_runtime.errors import UsageError
+from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.plan import Sweep
 from dist_runtime.scheduler.interface import Unreachable
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
@@ -28,6 +31,15 @@ def cancel_runs(sweep_state: SweepState, indices: Collection[int]) -> list[int]:
             f"The runs are cancelled and their jobs will end themselves, but scancel failed: {error}"
         ) from None
     return list(chosen)
+
+
+def refuse_a_copy(sweep_state: SweepState, sweep: Sweep) -> None:
+    """Raise UsageError if this folder is a copy of a sweep that is still in its place."""
+    original = SweepRecord(Path(sweep.folder))
+    if original.path.exists() and not original.path.samefile(sweep_state.record.path):
+        raise UsageError(
+            f"This is a copy of the sweep in {sweep.folder}, and its jobs are that one's. Cancel them there."
+        )
 
 
 def await_stops(sweep_state: SweepState, indices: Collection[int]) -> None:

@@ -1,17 +1,21 @@
 """`dist-sweep resume`: a new plan for runs that failed or were cancelled, in their own folders."""
 
+import dataclasses
 import logging
 import secrets
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from omegaconf import OmegaConf
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
 from dist_runtime.record.status import RunStatus
+from dist_runtime.sweep import changes, overrides
 from dist_runtime.sweep.plan import code_snapshot, validation
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
@@ -23,25 +27,44 @@ log = logging.getLogger(__name__)
 _FOR_THE_WHOLE_SWEEP = {
     "wait": "--wait",
     "dry_run": "status",
+    "extend": "the app's own command",
     "snapshot": "--new-code",
     "check_resume": "the app's own command",
 }
 
 
-def replan(
-    submitter: Submitter, views: list[RunState], changes: Sequence[str], new_code: bool
-) -> list[Group]:
+@dataclass(frozen=True)
+class Request:
+    """What is to be different for the runs that are resumed."""
+
+    keys: Sequence[str] = ()  # the launcher's
+    changes: Sequence[str] = ()  # to the app's overrides
+    new_code: bool = False
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self.keys or self.changes or self.new_code)
+
+
+def is_launcher_key(key: str) -> bool:
+    """Whether KEY=VALUE changes the launcher, and does not choose runs."""
+    return key.startswith("hydra.launcher.") or validation.why_unknown(key.partition(".")[0]) is None
+
+
+def replan(submitter: Submitter, views: list[RunState], request: Request) -> list[Group]:
     """Put those of the runs that may be resumed on record as not submitted, and return them.
 
     The sweep's state must have been read just now, with all of its jobs.
     """
-    sweep_state, sweep = submitter.sweep_state, submitter.sweep
+    sweep_state, sweep, new_code = submitter.sweep_state, submitter.sweep, request.new_code
     _refuse_unless_safe(sweep_state, sweep)
-    chosen = [view for view in views if _may_resume(sweep_state, view)]
+    chosen = [view for view in views if _may_resume(sweep_state, view, also_completed=bool(request.changes))]
     # Those that stay in their own plan can be claimed by only one job, whoever else is submitting them now.
-    as_planned = [view for view in chosen if view.is_unsubmitted and not (changes or new_code)]
-    moved = [view for view in chosen if not view.is_unsubmitted or changes or new_code]
-    changed = _parse(changes)
+    as_planned = [view for view in chosen if view.is_unsubmitted and not request.changes_anything]
+    moved = [view for view in chosen if not view.is_unsubmitted or request.changes_anything]
+    first_number, changed = max(sweep_state.plans, default=-1) + 1, _parse(request.keys)
+    if request.changes:
+        moved = [_with_changes(sweep_state, sweep, view, request.changes, first_number) for view in moved]
     drafts = [
         (code, _regroup(sweep_state, its_runs, changed))
         for code, its_runs in _by_code(sweep_state, moved, new_code)
@@ -54,13 +77,20 @@ def replan(
         sweep_state.record.clear_bad_nodes(sweep_state.record.bad_nodes())  # they may have been mended
     for view in moved:
         _leave_old_plan(sweep_state, view)
-    for number, (code, groups) in enumerate(drafts, start=max(sweep_state.plans, default=-1) + 1):
+    for number, (code, groups) in enumerate(drafts, start=first_number):
         used = _todays(sweep_state, sweep, code) if new_code else code
         if not sweep_state.record.add_plan(Plan(number, time.time(), used, groups)):
             raise UsageError(
                 "Another process is submitting runs of this sweep. Look at `status`, and try again."
             )
     return [*_regroup(sweep_state, as_planned, {}), *(group for _, groups in drafts for group in groups)]
+
+
+def _with_changes(
+    sweep_state: SweepState, sweep: Sweep, view: RunState, texts: Sequence[str], plan: int
+) -> RunState:
+    run = changes.changed(view.run, texts, sweep_state.record.output_dir(sweep, view.run, view.first_job_id))
+    return dataclasses.replace(view, run=replace(run, changed_in=plan))
 
 
 def _refuse_unless_safe(sweep_state: SweepState, sweep: Sweep) -> None:
@@ -109,10 +139,10 @@ def _why_unseen(sweep_state: SweepState) -> str:
     return f"dist_local ran it on {hosts}, whose processes cannot be seen from here. Resume it there."
 
 
-def _may_resume(sweep_state: SweepState, view: RunState) -> bool:
+def _may_resume(sweep_state: SweepState, view: RunState, *, also_completed: bool) -> bool:
     if view.is_unsubmitted:
         return True
-    if view.is_live or view.state == "completed":
+    if view.is_live or (view.state == "completed" and not also_completed):
         return False
     if files.NewerFormat.CURE in view.reason:
         raise UsageError(view.reason)
@@ -133,17 +163,11 @@ def _todays(sweep_state: SweepState, sweep: Sweep, old: Code) -> Code:
     return listing.make()
 
 
-def _parse(changes: Sequence[str]) -> dict[str, Any]:
+def _parse(keys: Sequence[str]) -> dict[str, Any]:
     """Parse launcher keys with Hydra's grammar, so that they read as on the sweep's command line."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
     changed = OmegaConf.create()
-    for text in changes:
-        try:
-            override = OverridesParser.create().parse_override(text)
-        except HydraException as error:
-            raise UsageError(f"{text} is no launcher key with a value: {error}") from None
+    for text in keys:
+        override = overrides.parse(text)
         key = override.key_or_group.removeprefix("hydra.launcher.")
         if key in _FOR_THE_WHOLE_SWEEP or override.is_sweep_override() or override.is_delete():
             hint = (
@@ -153,7 +177,7 @@ def _parse(changes: Sequence[str]) -> dict[str, Any]:
             )
             raise UsageError(f"resume cannot take {text}: {hint}.")
         if problem := validation.why_unknown(key.partition(".")[0]):
-            raise UsageError(f"{problem} The app's own overrides cannot change; start a new sweep for that.")
+            raise UsageError(f"{problem} For a key of the app's own, write --set {text}.")
         OmegaConf.update(changed, key, override.value())
     result: Any = OmegaConf.to_container(changed)
     return dict(result)

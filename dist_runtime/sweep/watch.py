@@ -15,6 +15,7 @@ from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.events import MANY_RUNS, EventLog
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
+from dist_runtime.sweep.status.table import make_table
 from dist_runtime.sweep.submit.submitter import Submitter
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,9 @@ class _Screen(contextlib.ExitStack):
             else:
                 log.log(level, "%s", text)
         if self._live:
-            self._live.update(display.table(views, max(5, self._console.height - 6)), refresh=True)
+            self._live.update(
+                make_table(views, max(5, self._console.height - 6), self._console.width), refresh=True
+            )
         elif len(views) > MANY_RUNS and time.monotonic() - self._counted > _COUNTS_EVERY_S:
             self._counted, before, self._counts = time.monotonic(), self._counts, display.counts(views)
             if self._counts != before:

@@ -10,6 +10,7 @@ import os
 import shutil
 import socket
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -101,5 +102,5 @@ def _folders_in(base: Path) -> list[Path]:
 
 
 def _prefix() -> str:
-    # With the host, in case the disk is not the node's own after all.
-    return f"dist-stage.{os.geteuid()}@{socket.gethostname()}@"
+    # With the host, in case the disk is not the node's own after all. Short, for the sockets below it.
+    return f"dist-{zlib.crc32(os.fsencode(f'{os.geteuid()}@{socket.gethostname()}')):08x}-"

@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -41,6 +41,18 @@ def _room_in_cgroups(own: Path, mounts: Path) -> Iterator[int]:
                 yield (
                     int((folder / limit).read_text()) - int((folder / usage).read_text()) + int(stats[cache])
                 )
+
+
+def measure_trees(pids: Iterable[int]) -> tuple[int, float]:
+    """The memory and the CPU seconds of these processes and all below them. Shared pages count once."""
+    total_bytes, cpu_s = 0, 0.0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    total_bytes += process.memory_full_info().pss
+                    cpu_s += sum(process.cpu_times()[:4])
+    return total_bytes, cpu_s
 
 
 def oom_kills() -> int:

@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -82,6 +83,7 @@ class _ForkServer:
         self._links: dict[int, socket.socket] = {}
         self._cpus: list[frozenset[int]] = []  # for each rank, if they are to be bound
         self._forks = 0  # in this attempt; the supervisor asks for the ranks in order
+        self._scratch = leases.Holds()
         self._check_gpus()
 
     def serve(self) -> int:
@@ -120,7 +122,7 @@ class _ForkServer:
         self._forks = 0
         is_clean = processes.kill_descendants(processes.SLOWEST_DEATH_S)
         self._reap()
-        shutil.rmtree(self._config.scratch_dir, ignore_errors=True)
+        self._scratch.release()
         if command != CLEAR:
             leases.Register(self._config.register_fd).remove_unheld()
         # Given no answer, the supervisor makes a new fork server, which looks at the GPUs again.
@@ -144,7 +146,10 @@ class _ForkServer:
 
     def _fork(self, link: socket.socket) -> socket.socket | None:
         # Only now: a fork server that is still importing could not remove it if its supervisor were killed.
-        os.makedirs(self._config.scratch_dir, 0o700, exist_ok=True)
+        if not self._forks:
+            scratch = Path(self._config.scratch_dir)
+            leases.remove_unheld(scratch.parent)  # of jobs whose processes were all killed at once
+            self._scratch.take(scratch)
         if self._problem:
             _say_last(link, Failed(self._problem))
         elif pid := os.fork():

@@ -5,7 +5,7 @@ import sys
 
 from dist_runtime.errors import Interrupted
 from dist_runtime.protocol.rank_messages import Failed, Finished, Quiet, Stopped
-from dist_runtime.rank import collectives
+from dist_runtime.rank import collectives, usage
 from dist_runtime.rank.link import Link
 from dist_runtime.record.status import Failure
 from dist_runtime.worker.failures import describe_failure
@@ -51,5 +51,6 @@ class Outcome:
         return describe_failure(error, assignment.rank, has_gpus=assignment.layout.device == "cuda")
 
     def _tell(self, report: Finished | Failed | Stopped) -> None:
+        usage.note()
         self._told = report
         self._link.send(report)

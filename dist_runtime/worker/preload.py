@@ -20,6 +20,7 @@ _ALWAYS = (
     "torch._dynamo",
     "dist_runtime.rank.checkpoint.checkpointer",
     "dist_runtime.compat.hydra_config",
+    "dist_runtime.rank.checkpoint.loading",
 )
 _GPU_DRIVERS = {"/dev/nvidia-uvm", "/dev/kfd"}
 

@@ -103,7 +103,7 @@ def _call(task: Task, config: Any) -> Any:
 
 def _store_result(assignment: Assignment, value: object) -> None:
     try:
-        path = assignment.record.run(assignment.run.index).result_file
+        path = assignment.run_record.result_file
         with progress.own.busy():
             disk.insist(lambda: results.write_result(path, value))
     except OSError:

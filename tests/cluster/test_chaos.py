@@ -13,7 +13,7 @@ from support import chaos, wait_for
 from support.chaos import FAULTS, SEED
 from support.disks import small_disk
 from support.lab import Lab
-from support.project import Project
+from support.project import NO_TORCH, Project
 from support.ranks import values_of
 
 NODES = [f"node0{number}" for number in range(1, 7)]
@@ -69,6 +69,11 @@ def unbroken(index, recipe, ranks):
 
 def files_left(lab, project):
     wait_for(lambda: not lab.run("squeue", "-h"), "the queue to empty")
+    # Where a supervisor and its fork server were killed together, it takes the node's next job to tidy up.
+    if chaos.IS_LONG:
+        project.app("pass")
+        project.sweep(f"nodes={len(NODES)} {NO_TORCH}", "hydra.sweep.dir=next", **ENV).succeeds()
+        wait_for(lambda: not lab.run("squeue", "-h"), "the queue to empty")
     project.assert_no_process_left()
     hidden = (path for path in project.path.glob("sweep/**/.*") if "/.dist/code/" not in str(path))
     drafts = [path for path in hidden if path.name not in (".dist", ".hydra", ".submitit", ".metadata")]

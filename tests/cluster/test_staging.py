@@ -13,7 +13,7 @@ ON_THE_NODE = {"TMPDIR": "/var/tmp"}
 
 
 def staged_on(lab, node):
-    return lab.on(node, "find", "/var/tmp", "-maxdepth", "1", "-name", "dist-stage*").split()
+    return lab.on(node, "find", "/var/tmp", "-maxdepth", "1", "-name", "dist-*-stage-*").split()
 
 
 def test_one_copy_per_node_serves_every_task_attempt_and_run_of_the_job(lab, cluster):

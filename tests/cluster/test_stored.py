@@ -6,6 +6,7 @@ import sys
 import hydra
 import pytest
 
+from dist_runtime import load_checkpoint, load_results
 from support import ROOT
 
 STORED = sorted((ROOT / "tests/stored").glob("format-*"))
@@ -28,13 +29,16 @@ def test_a_stored_sweep_opens_and_resumes_from_its_checkpoint(own_cluster, store
     ] * 2
     assert "from step 5" in project.cli("logs").succeeds()
     project.cli("report").succeeds()
+    assert [row["state"] for row in load_results(project.path / "sweep")] == ["completed", "failed"]
+    assert "1 completed, 1 failed" in project.cli("list").succeeds()
+    assert load_checkpoint(load_results(project.path / "sweep")[1]["checkpoint"], {}) == 5
     assert "Move it back" in project.cli("resume").fails()
 
     (copy,) = project.path.glob("sweep/.dist/code/*")
     (frozen_copy := copy / project.path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
     (copy / "tmp/project").rename(frozen_copy)
     as_if_made_here(project)
-    project.cli("resume", "--wait", MENDED="1").succeeds()
+    project.cli("resume", "--failed", "--wait", MENDED="1").succeeds()
     resumed = project.runs()[1]
     assert resumed["attempts"][-1]["first_step"] == 6
     assert resumed["result"] == pytest.approx(done["result"])

@@ -179,3 +179,25 @@ def test_dtensors_in_a_ranks_own_state_and_in_a_result(tmp_path):
     saved = values_of(2, tmp_path, run)
     assert [device for _, device in saved] == ["cuda:0", "cuda:1"]
     assert values_of(2, tmp_path, run) == saved
+
+
+def test_logging_a_gpu_tensor_does_not_wait_for_the_device_and_the_gpus_peak_is_on_record(project, gpu_log):
+    project.app("""
+        import threading, torch
+        from support.gpus import start_a_long_kernel
+        loss, main_thread = torch.full((2**20,), 2.0, device=dist_runtime.init().device)[0], threading.get_ident()
+        for owner, name in ((torch.Tensor, "item"), (torch.cuda, "synchronize"), (torch.cuda.Event, "synchronize")):
+            def watched(*arguments, original=getattr(owner, name)):
+                assert threading.get_ident() != main_thread or (HERE / "logged").exists()
+                return original(*arguments)
+            setattr(owner, name, watched)
+        start_a_long_kernel()
+        dist_runtime.log_metrics({"loss": loss})
+        (HERE / "logged").touch()
+        loss += 1
+    """)
+    project.sweep("gpus_per_node=1", GPU_LAB_LOG_COPIES="1").succeeds()
+    (run,) = project.runs()
+    assert (run["metrics"], "pageable" in gpu_log.read_text().rpartition("occupy")[2]) == ({"loss": 2}, False)
+    assert run["attempts"][0]["peak_gpu_memory_bytes"] >= 2**22
+    assert run["needs"]["runs_per_gpu"] > 1

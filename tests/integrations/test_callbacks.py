@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from dist_runtime import load_results
 from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol import progress
 from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint import trainings
 from support import ROOT
 from support.ranks import values_of
+from support.training import saved_steps
 
 
 def only_whole_checkpoints_are_resumed_and_none_is_ignored(support):
@@ -135,3 +137,28 @@ def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
             lightnings_metrics_and_logs_are_those_of_an_unbroken_run(support)
 
     values_of(1, tmp_path, run)
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_fork_has_its_own_learning_rate_and_what_the_trainer_logs_is_passed_on(tmp_path, framework):
+    def train(rate, **options):
+        if framework == "lightning":
+            from support import lightning_training
+
+            lightning_training.train(lr=rate, every_steps=8, **options)
+        else:
+            from support import transformers_training
+
+            arguments = {"learning_rate": rate, "logging_steps": 1}
+            transformers_training.train(arguments=arguments, every_steps=8, **options)
+
+    def rates(name, rate, **options):
+        (tmp_path / name).mkdir()
+        values_of(1, tmp_path / name, lambda: train(rate, **options))
+        rows = load_results(tmp_path / name, history=True)
+        return {row["step"]: row["learning_rate"] for row in rows if "learning_rate" in row}
+
+    source, forked = rates("source", 0.01), rates("fork", 0.03, start_from=tmp_path / "source")
+    assert min(source) < 8 < min(forked)
+    assert forked == pytest.approx({step: 3 * rate for step, rate in source.items() if step > 8})
+    assert saved_steps(tmp_path / "source/checkpoints") == [8]

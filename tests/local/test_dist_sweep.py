@@ -122,7 +122,9 @@ def test_the_report(project):
     project.sweep("", "+every=4", "+workers=0", f"text='{NASTY}'").succeeds()
     page = Page((project.path / project.cli("report").succeeds().strip()).read_text())
     assert page.text.count(NASTY) >= 3
-    assert not [tag for tag, attributes in page.tags if tag in ("script", "link") or "src" in attributes]
+    assert [tag for tag, attributes in page.tags if tag in ("script", "link") or "src" in attributes] == [
+        "script"
+    ]
     drawn = {attributes["class"] for tag, attributes in page.tags if tag == "i" and "title" in attributes}
     assert drawn >= {"queued", "starting", "training", "saving", "redone", "stop"}
     assert "Attempt 0: crash at step 5, saved at 4; rank 0 on" in page.text

@@ -1,3 +1,4 @@
+import contextlib
 import signal
 
 import psutil
@@ -159,3 +160,18 @@ def test_an_exception_in_the_first_supervisor_is_shown_and_ends_the_run(project)
     assert "Too many open files" in output
     assert "worker_group.py" in output
     project.assert_no_process_left()
+
+
+def test_the_next_run_removes_the_temporary_folder_of_one_whose_processes_were_all_killed(project):
+    project.app("report(); cfg.x or time.sleep(1000)")
+    (temporary := project.path / "tmp").mkdir()
+    project.sweep(NO_TORCH, TMPDIR=str(temporary))
+    project.await_reports(1)
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for process in project.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                end(process)
+    project.assert_no_process_left()
+    assert list(temporary.glob("dist-*"))
+    project.sweep(NO_TORCH, "x=1", "hydra.sweep.dir=next", TMPDIR=str(temporary)).succeeds()
+    assert not list(temporary.glob("dist-*"))

@@ -41,6 +41,7 @@ def train(
     is_new_attempt=True,
     noise=0.1,
     stream=False,
+    lr=0.01,
     trainer=(),
     **options,
 ):
@@ -64,9 +65,10 @@ def train(
 
         def validation_step(self, _batch, _index):
             self.log("rises", self.global_step + draw(), sync_dist=True)
+            self.log("learning_rate", self.trainer.optimizers[0].param_groups[0]["lr"])
 
         def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), lr=0.01)
+            optimizer = torch.optim.AdamW(self.parameters(), lr=lr)
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "rises"}}
 

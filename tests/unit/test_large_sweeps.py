@@ -13,6 +13,7 @@ from dist_runtime.scheduler.interface import Queued
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.events import EventLog
 from dist_runtime.sweep.status.state import SweepState
+from dist_runtime.sweep.status.table import make_table
 from dist_runtime.system import files
 from support.records import make_record
 
@@ -45,7 +46,7 @@ def test_one_question_for_all_runs_and_ended_ones_are_read_once(sweep_state, mon
 
 def test_the_table_has_counts_and_the_rows_that_matter(sweep_state):
     console = Console(file=io.StringIO(), width=200)
-    console.print(display.table(sweep_state.look(), most_rows=5))
+    console.print(make_table(sweep_state.look(), most_rows=5, width=console.width))
     lines = console.file.getvalue().splitlines()
     assert len(lines) == 8
     assert "job 7_200 is gone and left no result" in lines[-2]

@@ -154,7 +154,9 @@ class AttemptMonitor:
         noted = writer.status.attempts[-1]
         latest = {"steps": state.steps, "saved_step": state.saved_step, "announced_end": self._announced_end}
         if writer.trouble or any(getattr(noted, name) != value for name, value in latest.items()):
-            await self._on_disk(writer.note, can_resume=state.can_resume, **latest)
+            await self._on_disk(
+                writer.note, can_resume=state.can_resume, usage=state.usage, saved_in=state.saved_in, **latest
+            )
         if self._context.queue is not None and await self._on_disk(writer.is_taken):
             self._end_within(0)  # SLURM has given this node up, and another job may have the run
         if not state.is_cancelled and await self._on_disk(writer.is_cancelled):
@@ -227,6 +229,7 @@ class AttemptMonitor:
             case Heartbeat():
                 self._beats[member] = message
                 state.steps = message.steps or state.steps
+                state.usages[member.hello.node_rank, member.hello.local_id] = message.usage
             case Stack():
                 self._stacks.append(message)
             case Cleared(is_clean=False):

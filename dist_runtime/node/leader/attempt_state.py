@@ -1,7 +1,9 @@
 """What the leader has heard of one attempt. It does no I/O."""
 
+import functools
 import math
 import signal
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -25,7 +27,7 @@ from dist_runtime.protocol.rank_messages import (
     Terminated,
     Warned,
 )
-from dist_runtime.record.status import Failure, Kind, Steps
+from dist_runtime.record.status import Failure, Kind, Steps, Usage
 from dist_runtime.system.processes import describe_exit
 
 _MOST_WARNINGS = 20
@@ -57,7 +59,9 @@ class AttemptState:
     can_resume: bool = False
     steps: Steps | None = None
     saved_step: int | None = None
+    saved_in: str = ""
     saved_blind: bool = False
+    usages: dict[tuple[int, int], Usage] = field(default_factory=dict)  # by node and task
     is_rehearsal: bool = False  # the ranks stop by themselves, for `check_resume`
     may_be_cut_off: bool = False  # we have lost SLURM as well, so the other nodes may be sound
     has_supervisors: bool = True
@@ -79,7 +83,8 @@ class AttemptState:
                 self.fail(replace(failure, host=host, step=step))
             case Listening(can_resume):
                 self.is_listening, self.can_resume = True, self.can_resume or can_resume
-            case Saved(saved):
+            case Saved(saved, folder):
+                self.saved_in = folder or self.saved_in
                 self.saved_step, self.saved_blind = saved, saved is None
             case Warned(text):
                 self._warn(text)
@@ -115,6 +120,17 @@ class AttemptState:
         return len(self.finished) == self.world_size and not (
             self.has_quit and signal.SIGTERM in self.signals
         )
+
+    @property
+    def usage(self) -> Usage | None:
+        """What the ranks have used, as far as is known."""
+        by_node: dict[int, Usage] = defaultdict(Usage)
+        for (node, _), usage in self.usages.items():
+            by_node[node] = by_node[node].beside(usage, is_same_node=True)
+        total = functools.reduce(
+            functools.partial(Usage.beside, is_same_node=False), by_node.values(), Usage()
+        )
+        return total if total.memory_bytes else None
 
     @property
     def has_notice(self) -> bool:

@@ -133,6 +133,8 @@ class StatusWriter:
             lost_hosts=[host for host in dict.fromkeys(lost) if host in self._task.node_names],
             steps=state.steps,
             saved_step=state.saved_step,
+            saved_in=state.saved_in or self.attempts[-1].saved_in,
+            usage=state.usage or self.attempts[-1].usage,
             saved_blind=state.saved_blind,
             can_resume=state.can_resume,
         )
@@ -187,14 +189,23 @@ class StatusWriter:
         if self._context.queue and found and found.plan == self._plan and found.is_live:
             return replace(found, job_id=self._task.job_id)  # the queue has given it to this life
         handed_back_by = found.handed_back_by if found and found.plan == self._plan else None
-        is_new = found is None or (found.plan < self._plan and found.state != "completed")
+        is_new = found is None or (found.plan < self._plan and not found.has_completed(self.run))
         if found and not is_new and (handed_back_by is None or handed_back_by >= self._context.batch.number):
             return found
         owner = self._task.job_id
         if self._context.queue is None:  # a second job has it only if SLURM took a batch that it denied
             owner = disk.insist(lambda: self.record.claim(self._plan, self._task.job_id, handed_back_by))
         past = found or RunStatus(FORMAT, "pending", self._plan, owner, owner, [])
-        return replace(past, state="pending", plan=self._plan, job_id=owner, reason="", handed_back_by=None)
+        return replace(
+            past,
+            state="pending",
+            plan=self._plan,
+            job_id=owner,
+            reason="",
+            result=None,
+            handed_back_by=None,
+            stopped_early=False,
+        )
 
     def _is_resumed_elsewhere(self) -> bool:
         with contextlib.suppress(DamagedRecord, OSError):

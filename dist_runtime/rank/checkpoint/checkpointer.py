@@ -1,5 +1,6 @@
 """`Checkpointer`: saves and restores the state of an app's own training loop."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -9,15 +10,15 @@ from typing import Any, TypeVar
 from dist_runtime.compat import guards, internals
 from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol.rank_messages import UNEQUAL_STEPS
-from dist_runtime.rank import stopping, warnings
+from dist_runtime.rank import link, stopping, warnings
 from dist_runtime.rank.checkpoint import loaders, randomness, tracing
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.entries import Entries
 from dist_runtime.rank.checkpoint.epochs import Batches
 from dist_runtime.rank.checkpoint.manager import CheckpointManager, SaveOptions
-from dist_runtime.rank.checkpoint.restoring import Restored, Restorer
+from dist_runtime.rank.checkpoint.reader import Restored
+from dist_runtime.rank.checkpoint.restoring import Restorer
 from dist_runtime.rank.checkpoint.state import LoopState
-from dist_runtime.rank.checkpoint.structure import Structure
 from dist_runtime.rank.runtime import init
 
 T = TypeVar("T")
@@ -37,6 +38,9 @@ class Checkpointer:
         directory: Where they are read and written. By default `checkpoints` in the run's folder.
         per_rank: The names of modules and optimizers that differ by rank, such as pipeline stages.
         background: Whether periodic saves are written while training goes on. By default, if memory allows.
+        start_from: Another run's folder, its `checkpoints` or one checkpoint, to go on from while this run
+        has
+            none of its own. It is only read, and optimizer settings that the app has changed take effect.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class Checkpointer:
         directory: str | os.PathLike[str] | None = None,
         per_rank: Collection[str] = (),
         background: bool | None = None,
+        start_from: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f'The state is a {type(state).__name__}. Pass a dict, like {{"model": model}}.')
@@ -60,6 +65,10 @@ class Checkpointer:
         self._epochs = self._state.epochs
         self._given = runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
         self._is_own_folder = directory is None
+        self._start_from = Path(start_from).absolute() if start_from else None
+        self._inherited: Restored | None = (
+            None  # from another run, in the folder that this one will write into
+        )
         self._manager = CheckpointManager(
             options,
             tracing.folder_for(self._given),
@@ -81,7 +90,8 @@ class Checkpointer:
         manager.await_writes()
         if self._is_own_folder and manager.collective.rank == 0:  # in another's, a save may be under way
             manager.directory.sweep_up()
-        self._note_structure()
+        if not self._has_begun:
+            self._state.note_as_built()
         self._restored = restored = self._load()
         if restored is not None:
             self._steps = restored.step
@@ -125,6 +135,8 @@ class Checkpointer:
         """
         if not self._has_begun:
             self._begin_afresh()
+        if self._inherited is not None:
+            self._take_over_folder(is_done=False)
         self._steps += 1
         self._epochs.mark_step()
         # At its last step, the run may yet finish.
@@ -133,12 +145,21 @@ class Checkpointer:
         ):
             self._manager.stop()
 
-    def save(self) -> None:
-        """Save now. Returns once the checkpoint is committed."""
+    def save(self, name: str | None = None) -> None:
+        """Save now. Returns once the checkpoint is committed.
+
+        Args:
+            name: Keep it apart, in a subfolder of this name. It replaces the last of that name, is never
+                pruned, and is not resumed from.
+        """
         if self._manager.run.has_stopped:  # in a `finally`, on the way out from the stop's own save
             return
         if not self._has_begun:
             self._begin_afresh()
+        self._take_over_folder(is_done=False)
+        if name is not None:
+            self._manager.save_apart(self._steps, name)
+            return
         if not self._training.has_stepped:  # a loop that tells its steps to should_stop() alone
             self._steps = max(self._steps, stopping.answered_at() or 0)
         self._training.is_saved_by_hand = self._state.is_saved_by_hand = not self._steps
@@ -146,6 +167,8 @@ class Checkpointer:
 
     def _run_steps(self, n: int) -> Iterator[int]:
         first = self._steps
+        self._take_over_folder(is_done=first >= n)
+        self._manager.expect(n)
         if self._restored is not None and 0 < self._restored.step == first <= n:
             # Again, as the app may have drawn from it since, such as by building another model.
             self._apply_random_state(self._restored)
@@ -168,6 +191,7 @@ class Checkpointer:
 
     def _run_epochs(self, loader: Iterable[T], n: int) -> Iterator[tuple[int, Batches[T]]]:
         first = self._steps
+        self._take_over_folder(is_done=self._inherited is not None and self._inherited.place["epoch"] >= n)
         if self._restored is not None and self._restored.step == first:
             self._apply_modes(self._restored)
             self._restored = None
@@ -176,7 +200,13 @@ class Checkpointer:
             if self._steps > first:
                 self.save()
 
-        yield from self._epochs.run(loader, n, at_end=save_new_steps)
+        with contextlib.closing(self._epochs.run(loader, n, at_end=save_new_steps)) as epochs:
+            for epoch, batches in epochs:
+                # A step may be several batches, which shows only once an epoch is done.
+                per_epoch = self._steps / epoch if epoch and not batches.start else loaders.length(loader)
+                if per_epoch:
+                    self._manager.expect(round(per_epoch * n))
+                yield epoch, batches
         self._manager.finish(self._steps)
 
     def _load(self) -> Restored | None:
@@ -190,6 +220,11 @@ class Checkpointer:
                 restored := restorer.restore(other, if_it_fits=True)
             ):
                 source = other
+        if restored is None and self._start_from is not None:
+            self._training.is_read_only = True
+            return restorer.start_from(self._start_from, source.path.name if manager.is_in_subfolder else "")
+        if restored is not None and not restored.is_of_this_run and source is manager.directory:
+            self._inherited = restored
         first = manager.run.predecessor(self._training, source.path)
         is_second = first is not None
         # With other entries, it reads a part of the first one's, as for an evaluation, and saves elsewhere.
@@ -202,29 +237,34 @@ class Checkpointer:
         self._training.is_read_only = restored is not None and (is_second or not restored.is_of_this_run)
         return restored
 
+    def _take_over_folder(self, is_done: bool) -> None:
+        """Note that this run trains in its folder, and warn if it goes on from another run's steps there."""
+        self._manager.occupy()
+        inherited, self._inherited = self._inherited, None
+        # Without our launchers, one run may be started again and again with a fixed `directory`.
+        if inherited is not None and (inherited.is_in_its_runs_folder or is_done or link.current()):
+            self._manager.inherit(is_done)
+
     def _apply_random_state(self, restored: Restored) -> None:
         if restored.random_state is not None and self._manager.run.is_newest_restored(restored.saved_at):
             randomness.apply(restored.random_state, self._runtime.devices)
 
     def _apply_modes(self, restored: Restored) -> None:
         """Only as a loop goes on. `restore()` alone leaves them, for an evaluation that has set its own."""
-        if restored.is_of_this_run:
-            self._state.entries.set_modes(restored.modes)
+        self._state.entries.set_modes(restored.modes)
 
     def _begin_afresh(self) -> None:
         def refuse_checkpoints(_: object) -> None:
+            if self._start_from is not None:
+                raise CheckpointError("start_from has not been read. Call restore() first")
             if self._manager.directory.newest_first():
                 raise CheckpointError(
                     "it holds checkpoints already. Call restore() first, to go on from them"
                 )
 
-        self._note_structure()
+        self._state.note_as_built()
         self._manager.begin(self._steps, refuse_checkpoints)
         self._has_begun = True
-
-    def _note_structure(self) -> None:
-        if not self._has_begun:
-            self._state.structure = Structure(self._state.entries)
 
     def _compare_lengths(self, loader: Iterable[object]) -> None:
         self._manager.await_writes()

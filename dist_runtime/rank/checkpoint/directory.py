@@ -17,6 +17,7 @@ from dist_runtime.system import files
 log = logging.getLogger(__name__)
 
 _COMMITTED = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_NAME = re.compile(r"(?!step-|of-|damaged-|earlier-steps)\w[\w.=-]{0,99}")
 _KEEP_MARK = "keep"
 
 
@@ -46,7 +47,7 @@ class CheckpointDirectory:
             else:
                 return checkpoint, damage
         if damage:
-            raise self.unreadable(damage)
+            raise unreadable(damage)
         return None, damage
 
     def draft(self, name: str) -> Path:
@@ -91,17 +92,74 @@ class CheckpointDirectory:
 
     def pass_over(self, damage: dict[Path, str]) -> None:
         """Rename damaged checkpoints, which would else count as the newest and push good ones out."""
-        for path, problem in damage.items():
-            log.warning("Passing over the damaged checkpoint %s: %s", path, problem)
+        warn_of(damage)
+        for path in damage:
             with contextlib.suppress(OSError):  # the folder may be read-only, for an evaluation
                 path.rename(self.path / f"damaged-{path.name}-{uuid.uuid4().hex[:6]}")
 
-    def unreadable(self, damage: dict[Path, str]) -> CheckpointError:
-        reasons = "".join(f"\n  {path.name}: {problem}" for path, problem in damage.items())
-        return CheckpointError(
-            f"No checkpoint in {self.path} can be read:{reasons}\n"
-            "Put back a good copy, or move the folder away to start from step 0."
-        )
+    def replace_all_with(self, kept: Path) -> None:
+        """Remove every checkpoint but this one."""
+        for path in self.newest_first():
+            if path != kept:
+                path.rename(self.draft(uuid.uuid4().hex))
+        self.sweep_up()
+
+    def named(self, name: str) -> "CheckpointDirectory":
+        """The subfolder for the checkpoint of this name."""
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise ValueError(
+                f'{name!r} cannot name a checkpoint. Use up to 100 letters, digits and "_.=-", as in "best", '
+                'and begin with none of "step-", "of-" and "damaged-".'
+            )
+        return CheckpointDirectory(self.path / name)
+
+
+def find(path: Path, subfolder: str = "") -> list[Path]:
+    """`find_in`, or the one checkpoint that this is. Raises CheckpointError if there is none."""
+    if (path / integrity.MANIFEST).is_file() and (is_checkpoint(path) or not find_in(path, subfolder)):
+        return [path]
+    if found := find_in(path, subfolder):
+        return found
+    what = "holds no checkpoint" if path.exists() else "does not exist"
+    raise CheckpointError(
+        f"{path} {what}. Give the folder of a run that has saved, its checkpoints, or one of them"
+    )
+
+
+def find_in(path: Path, subfolder: str = "") -> list[Path]:
+    """The checkpoints in a run's folder or its `checkpoints`, newest first. `subfolder` is preferred."""
+    folders = (each / below for below in (subfolder, "") for each in (path, path / "checkpoints"))
+    listed = (CheckpointDirectory(folder).newest_first() for folder in folders if folder.is_dir())
+    return next(filter(None, listed), [])
+
+
+def first_whole(checkpoints: list[Path]) -> Path:
+    """The first of these whose files are right."""
+    damage = {}
+    for checkpoint in checkpoints:
+        try:
+            integrity.check(checkpoint)
+        except Damaged as damaged:
+            damage[checkpoint] = str(damaged)
+        else:
+            warn_of(damage)
+            return checkpoint
+    raise unreadable(damage)
+
+
+def warn_of(damage: dict[Path, str]) -> None:
+    """Log that these checkpoints are passed over."""
+    for path, problem in damage.items():
+        log.warning("Passing over the damaged checkpoint %s: %s", path, problem)
+
+
+def unreadable(damage: dict[Path, str]) -> CheckpointError:
+    """The error for a folder in which every checkpoint is damaged."""
+    reasons = "".join(f"\n  {path.name}: {problem}" for path, problem in damage.items())
+    return CheckpointError(
+        f"No checkpoint in {next(iter(damage)).parent} can be read:{reasons}\n"
+        "Put back a good copy, or move the folder away to start from step 0."
+    )
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, convert
 
 from dist_runtime.protocol import progress
-from dist_runtime.rank import hydra_run, warnings
+from dist_runtime.rank import hydra_run, metric_log, warnings
 from dist_runtime.rank.checkpoint import integrity
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
@@ -42,7 +42,7 @@ class Draft:
     path: Path
     step: int
     save: Save
-    keep: int
+    keep: int | None  # None for a named one, which replaces the last of its name whatever their steps
     keeps_older: bool  # they hold weights that this one lacks
 
     def make(self) -> None:
@@ -52,7 +52,8 @@ class Draft:
 
     def seal(self, written: list[Written]) -> Path:
         """Add the files that rank 0 writes last. Returns the name that the checkpoint will have."""
-        self.directory.refuse_later(self.step)
+        if self.keep is not None:
+            self.directory.refuse_later(self.step)
         self.save.complete(self.path)
         manifest = self._describe(written)
         files.write(self.path / integrity.MANIFEST, manifest)
@@ -124,9 +125,13 @@ def sync(path: Path) -> None:
 
 
 def _commit(drafts: Sequence[Draft], by_rank: list[list[Written]]) -> None:
+    metric_log.flush()  # a resumed run does not log these steps again
     names = [draft.seal([of_rank[number] for of_rank in by_rank]) for number, draft in enumerate(drafts)]
     for draft, name in zip(drafts, names, strict=True):
         draft.path.rename(name)
-    for draft in drafts:
+    for draft, name in zip(drafts, names, strict=True):
         sync(draft.directory.path)
-        draft.directory.prune(draft.keep)
+        if draft.keep is None:
+            draft.directory.replace_all_with(name)
+        else:
+            draft.directory.prune(draft.keep)

@@ -6,7 +6,7 @@ read up to that batch; this also repeats the draws of its sampler and its worker
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -74,7 +74,7 @@ class Epochs:
 
     def run(
         self, loader: Iterable[T], count: int, at_end: Callable[[], None]
-    ) -> Iterator[tuple[int, "Batches[T]"]]:
+    ) -> Generator[tuple[int, "Batches[T]"], None, None]:
         """Yield each epoch that is left of a loop, with its batches.
 
         `at_end` is called while the place is still in this loop, so that a longer one goes on from there.

@@ -6,7 +6,7 @@ import msgspec
 
 from dist_runtime.compat import ddp, fsdp
 from dist_runtime.rank import warnings
-from dist_runtime.rank.checkpoint import gradients, metrics
+from dist_runtime.rank.checkpoint import gradients, metric_sums
 from dist_runtime.rank.checkpoint.entries import Entries
 
 
@@ -24,7 +24,7 @@ def capture(entries: Entries) -> dict[str, Any]:
         "gradients": gradients.capture(parameters),
         "fsdp": fsdp.capture(modules.values(), parameters),
         "ddp": msgspec.to_builtins(ddp.capture(parameters)),
-        "metrics": metrics.capture(modules),
+        "metrics": metric_sums.capture(modules),
     }
 
 
@@ -34,7 +34,7 @@ def apply(entries: Entries, saved: dict[str, Any]) -> None:
     gradients.apply(parameters, saved["gradients"])
     fsdp.apply(modules.values(), parameters, saved["fsdp"])
     ddp.apply(parameters, msgspec.convert(saved["ddp"], dict[str, ddp.Saved]))
-    metrics.apply(modules, saved["metrics"])
+    metric_sums.apply(modules, saved["metrics"])
 
 
 def has_gradients(saved: dict[str, Any]) -> bool:

@@ -21,8 +21,8 @@ import torch
 from dist_runtime.errors import CheckpointError, Interrupted
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Listening, Saved
-from dist_runtime.rank import link, stopping, stores
-from dist_runtime.rank.checkpoint import drafts, tracing, trainings, writers
+from dist_runtime.rank import link, stopping, stores, usage, warnings
+from dist_runtime.rank.checkpoint import drafts, occupancy, tracing, trainings, writers
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.drafts import Draft, Save
@@ -111,7 +111,7 @@ class CheckpointManager:
         self.keeps_older = False
         self._saves = 0
         self._error: Exception | None = None
-        self._has_warned = False
+        self._has_warned = self._has_occupied = False
 
     def begin(self, step: int, check: Callable[[list[int]], None]) -> None:
         """Count on from this step, unless `check` raises on rank 0. It is given each rank's step."""
@@ -129,9 +129,30 @@ class CheckpointManager:
             progress.own.resume_at(run.total or step)
         self._trigger.begin(step)
 
+    def occupy(self) -> None:
+        """Note that this training writes into its folder. Rank 0 raises if another live run does."""
+        self._has_occupied = True
+        if self.collective.rank == 0:
+            occupancy.occupy(self.directory.path)
+
+    def inherit(self, is_done: bool) -> None:
+        """Warn that the folder's checkpoints are another run's, and have them kept."""
+        self.keeps_older = True
+        outcome = "has no step left to do" if is_done else "saves into that folder"
+        warnings.warn(
+            f"{self.directory.path} holds another run's checkpoint, so this run goes on from its step and "
+            f"{outcome}. To begin from it and leave it alone, pass it as start_from, and not as directory."
+        )
+
+    def expect(self, last_step: int) -> None:
+        """Tell at which of its own steps the training will end."""
+        progress.own.expect(self.run.total - self.training.counted + last_step)
+
     def step(self, step: int) -> bool:
         """Save if that is due, now that this many steps are done. True if it has saved in order to stop."""
         run, training = self.run, self.training
+        if not self._has_occupied:
+            self.occupy()
         run.turns.note(training)
         training.step, training.stepped_at = step, run.turns.calls
         training.is_read_only = training.is_finished = False
@@ -167,6 +188,7 @@ class CheckpointManager:
 
     def save(self, step: int) -> None:
         """Save this step and those that belong with it, and return once they are committed."""
+        self.occupy()
         self.training.step = step
         if not self.training.is_read_only:
             self.run.count(self.training)
@@ -174,6 +196,23 @@ class CheckpointManager:
         self._await_companions()
         companions = self.run.companions(self.training) if self.training.has_stepped else []
         self._save_now([self.training, *companions])
+
+    def save_apart(self, step: int, name: str) -> None:
+        """Save this step under a name. That is no progress, since no attempt resumes from it."""
+        directory, started = self.directory.named(name), time.monotonic()
+        self.occupy()
+        self.await_writes()
+
+        def save() -> None:
+            self._saves += 1
+            prepared = self._subject.prepare(self.collective, False, True)
+            draft = Draft(
+                directory, directory.draft(f"{self._token}-{self._saves}"), step, prepared, None, False
+            )
+            drafts.write_and_commit([draft], self.collective)
+
+        _outlast_disk(save)
+        progress.own.count_saving(time.monotonic() - started)
 
     def await_writes(self) -> None:
         """Wait for the saves in the background. Raises CheckpointError if ours has failed."""
@@ -237,14 +276,7 @@ class CheckpointManager:
 
     def _save_now(self, chosen: list[Training]) -> None:
         """Save in the foreground, and wait for a disk that refuses."""
-        while True:
-            try:
-                return self._save(chosen, may_use_background=False)
-            except CheckpointError as error:
-                if not error.may_pass:
-                    raise
-            with progress.own.busy():
-                time.sleep(_RETRY_S)
+        _outlast_disk(lambda: self._save(chosen, may_use_background=False))
 
     def _save(self, chosen: list[Training], may_use_background: bool) -> None:
         asked = time.monotonic()
@@ -262,6 +294,7 @@ class CheckpointManager:
             writers.start(functools.partial(self._in_background, write, time.monotonic() - started))
         elif prepared:
             write(None)
+        usage.note()
         progress.own.count_saving(time.monotonic() - asked)
 
     def _managers_of(self, chosen: list[Training]) -> list["CheckpointManager"]:
@@ -325,7 +358,7 @@ class CheckpointManager:
         supervisor = link.current()
         if supervisor is None or self.collective.rank != 0:
             return
-        supervisor.send(Saved(run_step))
+        supervisor.send(Saved(run_step, str(self.directory.path)))
         if total_s > supervisor.assignment.notice_s and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -333,3 +366,14 @@ class CheckpointManager:
                 "would be lost. Raise hydra.launcher.signal_delay_s, and timeout_min to at least twice that.",
                 *(total_s, supervisor.assignment.notice_s),
             )
+
+
+def _outlast_disk(save: Callable[[], None]) -> None:
+    while True:
+        try:
+            return save()
+        except CheckpointError as error:
+            if not error.may_pass:
+                raise
+        with progress.own.busy():
+            time.sleep(_RETRY_S)

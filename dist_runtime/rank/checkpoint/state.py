@@ -14,6 +14,7 @@ from dist_runtime.rank.checkpoint.drafts import Save
 from dist_runtime.rank.checkpoint.entries import Entries
 from dist_runtime.rank.checkpoint.epochs import Epochs
 from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
+from dist_runtime.rank.checkpoint.hyperparameters import Hyperparameters, is_scheduler
 from dist_runtime.rank.checkpoint.serialisation import serialise
 from dist_runtime.rank.checkpoint.shared import Parts
 from dist_runtime.rank.checkpoint.structure import Structure
@@ -26,16 +27,32 @@ class LoopState:
 
     Attributes:
         structure: The entries' shapes, from the moment that the Checkpointer begins.
+        hyperparameters: The entries' settings, from that moment too.
     """
 
     def __init__(self, entries: Entries, runtime: Runtime, background: bool | None) -> None:
         self.entries, self._runtime, self._background = entries, runtime, background
         self.devices = usable_devices(runtime.devices, runtime.local_world_size)
         self.epochs = Epochs(runtime.devices, entries.keep_light_state)
+        self.own_devices = runtime.devices
         self.structure: Structure
+        self.hyperparameters: Hyperparameters
         self.is_saved_by_hand = False
         self._buffer = HostBuffer()
         hidden.watch(runtime.world_size)
+
+    def note_as_built(self) -> None:
+        """Note the entries' shapes and settings, before any checkpoint is loaded or step taken."""
+        own = self.entries.own
+        schedulers = {name: each.value for name, each in own.items() if is_scheduler(each.value)}
+        others = {
+            name: each.value if plain.is_plain(each.value) else each.capture()
+            for name, each in own.items()
+            if not (name in schedulers or each.has_weights or isinstance(each.value, DataLoader))
+        }
+        others |= {name: dict(each.module.named_buffers()) for name, each in self.entries.modules.items()}
+        self.structure = Structure(self.entries)
+        self.hyperparameters = Hyperparameters(self.entries.optimizers, schedulers, others)
 
     def prepare(self, collective: StoreCollective, may_use_background: bool, has_random_state: bool) -> Save:
         with progress.own.busy():
@@ -70,6 +87,7 @@ class LoopState:
         runtime = self._runtime
         taken = snapshot.take(self.entries, parts, differing, runtime.rank, runtime.world_size)
         extras = {**taken.extras, "structure": changes, "hidden": hidden.capture(self.entries)}
+        extras["hyperparameters"] = self.hyperparameters.values
         # The random state last, since asking a loader for its state can draw from it.
         loop = {
             "place": self.epochs.capture(is_unwinding=sys.exc_info()[1] is not None),

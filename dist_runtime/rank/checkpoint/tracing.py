@@ -29,7 +29,7 @@ class Tracer:
     def __init__(self, supervisor: link.Link, check: ResumeCheck) -> None:
         assignment = supervisor.assignment
         self._supervisor, self._steps = supervisor, check.steps
-        self._path = assignment.record.run(assignment.run.index).trace_file(assignment.rank)
+        self._path = assignment.run_record.trace_file(assignment.rank)
         self._restart_after = next(iter(check.restarts_after[assignment.attempt :]), None)
         self.has_asked_to_stop = False
         self._first = min(trace.read(self._path), default=None)

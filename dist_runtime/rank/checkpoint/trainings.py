@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from dist_runtime.rank import hydra_run, warnings
+from dist_runtime.protocol import progress
+from dist_runtime.rank import hydra_run, link, warnings
 from dist_runtime.rank.checkpoint.turns import Turns
 
 if TYPE_CHECKING:
@@ -154,6 +155,8 @@ def current() -> Trainings:
     """Those of the run that this process is in."""
     global _current
     if _current is None or _current.identity is not hydra_run.identity():
+        if _current is not None and link.current() is None:  # the next run of a sweep in one process
+            progress.own = progress.ProgressCounters()
         _current = Trainings()
     return _current
 

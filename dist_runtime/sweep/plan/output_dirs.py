@@ -69,7 +69,10 @@ def why_not_makeable(path: Path) -> str:
 
 
 def _in_use(record: SweepRecord) -> UsageError:
-    return UsageError(f"The sweep folder {record.sweep_dir} is already in use by another sweep. {_CURE}")
+    return UsageError(
+        f"The sweep folder {record.sweep_dir} is already in use by another sweep. {_CURE} To add runs to it, "
+        "set hydra.launcher.extend=true."
+    )
 
 
 def _left_nothing(record: SweepRecord) -> bool:

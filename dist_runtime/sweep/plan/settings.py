@@ -30,6 +30,7 @@ class Settings(SlurmQueueConf):
     dry_run: bool = False
     check_resume: int | None = None
     snapshot: bool = True
+    extend: bool = False
     runs_per_job: int = 1
     runs_at_once: Any = 1
     runs_per_gpu: int = 1

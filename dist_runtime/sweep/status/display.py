@@ -1,4 +1,4 @@
-"""Runs as words and as a table. What users wrote is never read as markup or as a terminal's codes."""
+"""Runs in words. What users wrote is never read as markup or as a terminal's codes."""
 
 import json
 import re
@@ -6,20 +6,16 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from rich import box
-from rich.table import Table
-from rich.text import Text
-
+from dist_runtime.sweep import overrides
 from dist_runtime.sweep.status.run_state import RunState
 
-_STYLES = {
+STYLES = {
     "completed": "green",
     "running": "cyan",
     "pending": "yellow",
     "failed": "red",
     "cancelled": "magenta",
 }
-_FIRST_SHOWN = ("failed", "running", "cancelled", "completed", "pending")
 
 
 def printable(text: str) -> str:
@@ -36,8 +32,20 @@ def runs(count: int) -> str:
 def counts(views: Sequence[RunState]) -> str:
     """A summary such as "4 runs: 1 completed, 3 running"."""
     found = Counter[str](view.state for view in views)
-    states = ", ".join(f"{found[state]} {state}" for state in _STYLES if state in found)
+    states = ", ".join(f"{found[state]} {state}" for state in STYLES if state in found)
     return runs(len(views)) + (f": {states}" if states else "")
+
+
+def shared_overrides(views: Sequence[RunState]) -> list[str]:
+    """The overrides that every run has."""
+    texts = [overrides.as_texts(view.run.overrides) for view in views]
+    varying = overrides.varying_keys(texts)
+    return [
+        f"{key}={value}".rstrip("=")
+        for each in texts[:1]
+        for key, value in each.items()
+        if key not in varying
+    ]
 
 
 def explain(view: RunState, *, in_full: bool) -> str:
@@ -83,48 +91,15 @@ def result_text(view: RunState) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
 
-def step_of(view: RunState) -> int | None:
-    """The last step that a run is known to have done."""
-    return next((attempt.steps.last for attempt in reversed(view.attempts) if attempt.steps), None)
+def number(value: float) -> str:
+    """A metric's value in brief."""
+    return str(value) if isinstance(value, int) and abs(value) < 10**7 else f"{value:.4g}"
 
 
-def table(views: Sequence[RunState], most_rows: int) -> Table:
-    """The table of runs. Past `most_rows`, the failed and the running come first."""
-    shown = views
-    if len(views) > most_rows:
-        chosen = sorted(views, key=lambda view: _FIRST_SHOWN.index(view.state))[:most_rows]
-        shown = sorted(chosen, key=lambda view: view.index)
-    hidden = f" ({len(views) - len(shown)} not shown)" if len(shown) < len(views) else ""
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    grid.caption, grid.caption_justify, grid.caption_style = counts(views) + hidden, "left", "bold"
-    for name in ("run", "overrides", "state", "nodes", "attempt", "step", "result"):
-        is_number = name in ("run", "attempt", "step")
-        grid.add_column(name, justify="right" if is_number else "left", no_wrap=is_number or name == "state")
-    for view in shown:
-        grid.add_row(*_cells(view))
-    return grid
-
-
-def _cells(view: RunState) -> list[Text]:
-    hosts = view.last.hosts if view.last and view.state != "pending" else []
-    nodes = ",".join(hosts) if len(hosts) < 3 else f"{hosts[0]} +{len(hosts) - 1}"
-    step = step_of(view)
-    if view.state == "completed":
-        outcome = _line(result_text(view))
-    elif view.state == "running":
-        outcome = _line(view.last.warning if view.last else "", "dim")
-    else:
-        outcome = _line(view.reason if view.is_live else explain(view, in_full=False), "dim")
-    return [
-        Text(str(view.index)),
-        _line(" ".join(view.run.overrides)),
-        Text(view.state, _STYLES[view.state]),
-        _line(nodes),
-        Text(str(len(view.attempts) - 1) if view.attempts else ""),
-        Text("" if step is None else str(step)),
-        outcome,
-    ]
-
-
-def _line(text: str, style: str = "") -> Text:
-    return Text(printable(text[:300]).replace("\n", " "), style, no_wrap=True, overflow="ellipsis")
+def duration(seconds: float | None) -> str:
+    """A time in brief, as in "45 s", "12 min" or "3.5 h"."""
+    if seconds is None:
+        return ""
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

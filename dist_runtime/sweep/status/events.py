@@ -38,6 +38,8 @@ class EventLog:
         if self._tells_restarts:
             yield from ((logging.WARNING, f"warning: {text}") for text in view.warnings if self._is_new(text))
             yield from self._of_attempts(view, before)
+        if view.not_finite and view.state == "running" and self._is_new(f"{view.index} diverges"):
+            yield logging.WARNING, f"has {view.metrics[view.not_finite[0]]} in {view.not_finite[0]}"
         if view.status and view.status.advice and self._is_new(view.status.advice):
             yield logging.WARNING, f"note: {view.status.advice}"
         if (

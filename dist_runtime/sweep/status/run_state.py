@@ -1,7 +1,9 @@
 """Where one run stands."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
+from dist_runtime.record.metrics import Values
 from dist_runtime.record.plan import Batch, Run, Submission
 from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
 from dist_runtime.sweep.status.queues import QueueJobs
@@ -19,6 +21,7 @@ class RunState:
     submission: Submission | None = None
     job_id: str | None = None
     status: RunStatus | None = None
+    metrics: Values = field(default_factory=dict)  # the latest of each
     is_damaged: bool = False
     is_held: bool = False  # by an accident that a release may get past
     is_stuck: bool = False  # its job has run before, and only a new one will run again
@@ -55,7 +58,33 @@ class RunState:
 
     @property
     def result(self) -> object:
-        return self.status.result if self.status else None
+        return self.status.result if self.status and self.state == "completed" else None
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.state == "completed" and self.status is not None and self.status.stopped_early
+
+    @property
+    def not_finite(self) -> list[str]:
+        """The metrics whose latest value is NaN or infinite."""
+        return [name for name, value in self.metrics.items() if not math.isfinite(value)]
+
+    @property
+    def step(self) -> int | None:
+        """The last step that it is known to have done."""
+        return next((attempt.steps.last for attempt in reversed(self.attempts) if attempt.steps), None)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """How long its training will take at this attempt's pace, if it runs and its last step is known."""
+        steps = self.last.steps if self.last and self.state == "running" else None
+        if steps is None or steps.expected is None or steps.last is None or steps.first in (None, steps.last):
+            return None
+        return (
+            max(0, steps.expected - steps.last)
+            * (steps.last_at - steps.first_at)
+            / (steps.last - (steps.first or 0))
+        )
 
     @property
     def warnings(self) -> list[str]:

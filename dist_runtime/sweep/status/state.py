@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from dist_runtime.record import metrics
 from dist_runtime.record.folder import RunRecord, SweepRecord
 from dist_runtime.record.plan import Author, Batch, Group, Plan, Submission
 from dist_runtime.record.queue import QueueRecord
@@ -185,18 +186,18 @@ class SweepState:
         record = self.record.run(view.index)
         try:
             status = record.read_status()
-            is_cancelled = not (status and status.state == "completed") and record.is_cancelled(view.plan)
+            is_cancelled = not (status and status.has_completed(view.run)) and record.is_cancelled(view.plan)
         except files.DamagedRecord as error:
             return replace(view, reason=str(error), is_damaged=True)
         except OSError as error:
             return replace(
                 view, reason=f"its record cannot be read just now: {error.strerror}", submission=None
             )
-        view = replace(view, status=status)
+        view = replace(view, status=status, metrics=metrics.read_latest(record.metrics_file))
         if status is not None and status.plan == view.plan and status.handed_back_by is not None:
             if view.batch is None or view.batch.number <= status.handed_back_by:
                 view = replace(view, reason=status.reason, batch=None, submission=None, job_id=None)
-        elif status is not None and (status.plan >= view.plan or status.state == "completed"):
+        elif status is not None and (status.plan >= view.plan or status.has_completed(view.run)):
             view = replace(view, state=status.state, reason=status.reason, job_id=status.job_id)
         return (
             replace(view, state="cancelled", reason="it was cancelled")

@@ -1,0 +1,98 @@
+"""A run's metrics on disk: its history as JSON lines that are only ever added to, and the latest of each."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dist_runtime.record.folder import LOGS_NAME
+from dist_runtime.system import files
+
+Values = dict[str, int | float]
+History = dict[int, Values]  # by step
+
+
+class Line(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One call of `log_metrics`, the start of an attempt, or the step from which that attempt went on."""
+
+    step: int | None = None
+    values: Values = {}
+    at: int | None = None  # the steps that the run had done, if it tells them
+    is_counted: bool = False  # `step` is only the number of the call
+    is_start: bool = False
+    resumed_at: int | None = None
+
+
+def history_file(output_dir: Path) -> Path:
+    """Where a run with this folder keeps its history."""
+    return output_dir / LOGS_NAME / "dist-metrics.jsonl"
+
+
+def encode(lines: Iterable[Line]) -> bytes:
+    """Lines to append. They begin with a newline, which closes one that a kill has cut short."""
+    as_json = (replace(line, values=as_strict_json(line.values)) for line in lines)
+    return b"\n" + msgspec.json.Encoder().encode_lines(as_json)[:-1]
+
+
+def as_strict_json(values: Values) -> dict[str, int | float | str]:
+    """The values with those that JSON lacks as "NaN", "Infinity" and "-Infinity"."""
+    return {
+        name: value if math.isfinite(value) else files.encode(value).decode()
+        for name, value in values.items()
+    }
+
+
+def read_kept(path: Path) -> list[Line]:
+    """The calls in their order, without those of steps that a restart has undone."""
+    kept: list[Line] = []
+    first_own = 0  # of the attempt that is being read
+    for line in _lines(path):
+        if line.step is not None:
+            kept.append(line)
+        elif line.is_start:
+            first_own = len(kept)
+        elif (resumed_at := line.resumed_at) is not None:
+            earlier = [each for each in kept[:first_own] if each.at is None or each.at <= resumed_at]
+            own = [replace(each, step=resumed_at) if each.is_counted else each for each in kept[first_own:]]
+            kept, first_own = earlier + own, len(earlier)
+    return kept
+
+
+def read_history(path: Path) -> History:
+    """Each step once, in order. Of a value that was logged twice for a step, the later counts."""
+    history: History = {}
+    for line in read_kept(path):
+        if line.step in history:
+            history[line.step].update(line.values)
+        elif line.step is not None:
+            history[line.step] = line.values
+    return dict(sorted(history.items()))
+
+
+def latest_of(lines: Iterable[Line]) -> Values:
+    """The last value of each name."""
+    return {name: value for line in lines for name, value in line.values.items()}
+
+
+def read_latest(path: Path) -> Values:
+    """What `latest_of` has given. Empty if the file is missing or damaged."""
+    with contextlib.suppress(OSError, files.DamagedRecord):
+        return files.read(path, Values)
+    return {}
+
+
+def _lines(path: Path) -> Iterator[Line]:
+    try:
+        data = files.read_bytes(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    decode = msgspec.json.Decoder(Line, strict=False).decode
+    for text in data.splitlines():
+        try:
+            yield decode(text)
+        except msgspec.DecodeError:  # empty, or cut short
+            continue

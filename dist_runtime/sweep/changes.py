@@ -1,0 +1,55 @@
+"""`resume --set`: a run with some of its overrides changed."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from msgspec.structs import replace
+
+from dist_runtime.errors import UsageError
+from dist_runtime.record.plan import Run
+from dist_runtime.sweep import overrides
+
+
+def changed(run: Run, changes: Sequence[str], output_dir: Path) -> Run:
+    """The run with these overrides in place of its own. Raises UsageError for one that could not work."""
+    texts = {text.partition("=")[0].lstrip("+~"): text for text in run.overrides}
+    for text in changes:
+        override = overrides.parse(text)
+        key = override.get_key_element()
+        if override.is_sweep_override() or override.is_hydra_override():
+            raise UsageError(
+                f"--set cannot take {text}. Give one value for a key of the app's own. A launcher key goes "
+                "without --set, and more values go to the app's command with hydra.launcher.extend=true."
+            )
+        if text.startswith("~") or key not in texts:
+            _check_known(text, key, output_dir)
+            texts[key] = text
+        else:  # a key that the run has added must be added still
+            texts[key] = texts[key].partition(key)[0].lstrip("~") + text.lstrip("+")
+    return replace(run, overrides=list(texts.values()), changes=[*run.changes, *changes])
+
+
+def _check_known(text: str, key: str, output_dir: Path) -> None:
+    """Refuse a key that the run's config lacks, for which Hydra would fail a run that has completed."""
+    try:
+        config, hydra = (
+            yaml.safe_load((output_dir / ".hydra" / name).read_bytes())
+            for name in ("config.yaml", "hydra.yaml")
+        )
+        known = {*_keys(config), *hydra["hydra"]["runtime"]["choices"]}
+    except (OSError, yaml.YAMLError, LookupError, TypeError):  # it has not started, or keeps no copy
+        return
+    if key not in known and not text.startswith("+"):
+        guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(key, known, n=1))
+        raise UsageError(f"The run's config has no {key}. {guess}To add a key, write --set +{key}=VALUE.")
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in (
+        node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    ):
+        yield f"{prefix}{key}"
+        yield from _keys(value, f"{prefix}{key}.")

@@ -1,0 +1,35 @@
+"""Adding points to a sweep."""
+
+import shutil
+
+from support.project import NO_TORCH
+
+EXTEND = f"{NO_TORCH} extend=true"
+
+
+def test_two_at_once_run_each_new_point_once_with_todays_code(project):
+    project.app("report(x=cfg.x); return cfg.x")
+    assert "there is no sweep in" in project.sweep(EXTEND, "x=1").fails()
+    project.sweep(NO_TORCH, "x=1e-3,2").succeeds()
+    assert "set hydra.launcher.extend=true" in project.sweep(NO_TORCH, "x=1").fails()
+    assert "made with the launcher dist_local" in project.sweep(EXTEND, "hydra/launcher=dist_slurm").fails()
+    project.app("report(x=cfg.x); return [cfg.x, os.environ['GIVEN']]")
+    both = [project.sweep(EXTEND, "x=3,0.001,4", "+hydra.job.env_set.GIVEN=now") for _ in range(2)]
+    assert "The code has changed since the sweep's last runs (app.py" in "".join(
+        each.succeeds() for each in both
+    )
+    assert project.values()[2:] == [[3, "now"], 0.001, [4, "now"]] * 2
+    assert sorted(row["x"] for row in project.reports()) == [0.001, 2, 3, 4]
+    runs = project.runs()
+    assert [run["overrides"] for run in runs] == [["x=0.001"], ["x=2"], ["x=3"], ["x=4"]]
+    assert runs[0]["code"] == runs[1]["code"] != runs[2]["code"]
+
+
+def test_cancel_on_a_copy_leaves_the_original_alone(project):
+    project.app("report(); wait_for_file('go')")
+    sweep = project.sweep(NO_TORCH)
+    project.await_reports(1)
+    shutil.copytree(project.path / "sweep", project.path / "copy", symlinks=True)
+    assert "This is a copy of the sweep in" in project.cli("cancel", "copy").fails()
+    project.write("go", "")
+    sweep.succeeds()

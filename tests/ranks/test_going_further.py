@@ -1,0 +1,214 @@
+"""Beginning from another run's checkpoint, keeping one apart, and loading a part of one."""
+
+import json
+import os
+import threading
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from dist_runtime import Checkpointer, load_checkpoint
+from dist_runtime.errors import CheckpointError
+from dist_runtime.rank.checkpoint import occupancy
+from support import training, wait_for
+from support.ranks import run_ranks, values_of
+from support.training import counter, digest, make_net, saved_steps
+
+SCHEDULERS = {
+    "none": lambda optimizer, steps: None,
+    "cosine": lr_scheduler.CosineAnnealingLR,
+    "one cycle": lambda optimizer, steps: lr_scheduler.OneCycleLR(
+        optimizer, optimizer.param_groups[0]["lr"], steps
+    ),
+    "warm-up": lambda optimizer, steps: lr_scheduler.SequentialLR(
+        optimizer,
+        [
+            lr_scheduler.LinearLR(optimizer, 0.1, total_iters=2),
+            lr_scheduler.CosineAnnealingLR(optimizer, steps),
+        ],
+        [2],
+    ),
+    "lambda": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: step / 10),
+}
+
+
+def train(folder, *, steps, lr=0.1, decay=0.0, kind="none", seed=0, extra=(), **options):
+    """The learning rate, the weight decay and a random number of each step that it does, and the log."""
+
+    def run():
+        torch.manual_seed(seed)
+        model, seen = counter(), []
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=decay)
+        scheduler = SCHEDULERS[kind](optimizer, steps)
+        state = {"model": model, "optimizer": optimizer, **dict(extra)} | (
+            {"scheduler": scheduler} if scheduler else {}
+        )
+        checkpoints = Checkpointer(state, **options)
+        for _ in checkpoints.steps(steps):
+            seen.append(
+                (
+                    optimizer.param_groups[0]["lr"],
+                    optimizer.param_groups[0]["weight_decay"],
+                    torch.rand(1).item(),
+                )
+            )
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+            checkpoints.step()
+        return seen
+
+    folder.mkdir(exist_ok=True)
+    (ending,) = run_ranks(1, folder, run)
+    if ending.error:
+        raise ending.error
+    return ending.value, "\n".join(ending.log)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_a_fork_goes_on_with_the_settings_that_its_app_has(tmp_path, kind):
+    train(tmp_path / "source", steps=4, kind=kind)
+    before, new = contents(tmp_path / "source"), {"steps": 8, "lr": 0.03, "decay": 0.5, "kind": kind}
+    forked, _ = train(tmp_path / "fork", start_from=tmp_path / "source", **new)
+    assert forked == train(tmp_path / "unbroken", **new)[0][4:]
+    assert (contents(tmp_path / "source"), saved_steps(tmp_path / "fork/checkpoints")) == (before, [8])
+
+
+def test_a_checkpoint_of_an_earlier_release_forks_too(tmp_path):
+    def old():
+        from dist_runtime.rank.checkpoint.hyperparameters import Hyperparameters
+
+        Hyperparameters.values = property(lambda _: None, lambda *_: None)
+        torch.initial_seed = lambda: 2**40
+        optimizer = torch.optim.AdamW((model := counter()).parameters(), lr=0.1, weight_decay=0)
+        scheduler = SCHEDULERS["cosine"](optimizer, 4)
+        for _ in Checkpointer({"model": model, "optimizer": optimizer, "scheduler": scheduler}).steps(4):
+            optimizer.step()
+            scheduler.step()
+
+    values_of(1, tmp_path, old)
+    new = {"steps": 8, "lr": 0.03, "kind": "cosine"}
+    forked, unbroken = (
+        train(tmp_path / "fork", start_from=tmp_path, **new)[0],
+        train(tmp_path / "whole", **new)[0],
+    )
+    assert [each[0] for each in forked] == [each[0] for each in unbroken[4:]]
+
+
+def test_a_fork_with_no_change_equals_the_longer_run_and_resumes_from_its_own_checkpoints(tmp_path):
+    for name in ("source", "fork", "whole"):
+        (tmp_path / name).mkdir()
+    values_of(2, tmp_path / "source", lambda: training.train(epochs=1))
+    one = next((tmp_path / "source/checkpoints").glob("step-*"))
+    values_of(2, tmp_path / "fork", lambda: training.train(epochs=2, start_from=one))
+    forked = values_of(2, tmp_path / "fork", lambda: training.train(start_from=tmp_path / "gone"))
+    assert forked == values_of(2, tmp_path / "whole", training.train)
+
+
+def test_a_fork_with_another_seed_draws_other_numbers_and_other_changes_are_named(tmp_path):
+    train(tmp_path / "source", steps=2, extra={"limits": {"clip": 1.0}})
+    options = {"steps": 3, "start_from": tmp_path / "source/checkpoints", "extra": {"limits": {"clip": 2.0}}}
+    (same, log), (other, _) = train(tmp_path / "a", **options), train(tmp_path / "b", seed=1, **options)
+    assert same != other
+    assert "changed limits.clip=2.0 (it was 1.0), which the checkpoint undoes" in log
+
+
+def test_a_restart_keeps_its_checkpoints_settings_and_names_the_change(tmp_path):
+    train(tmp_path, steps=2)
+    seen, log = train(tmp_path, steps=3, lr=0.5)
+    assert (seen[0][0], "changed optimizer.0.lr" in log) == (0.1, True)
+
+
+@pytest.mark.parametrize(("path", "words"), [("nowhere", "does not exist"), (".", "holds no checkpoint")])
+def test_a_path_with_no_checkpoint_is_an_error(tmp_path, path, words):
+    with pytest.raises(CheckpointError, match=words):
+        train(tmp_path / "fork", steps=1, start_from=tmp_path / path)
+    with pytest.raises(CheckpointError, match=words):
+        load_checkpoint(tmp_path / path, {})
+
+
+def test_writing_into_a_finished_runs_folder_is_warned_of_and_deletes_nothing(tmp_path):
+    train(tmp_path / "first", steps=2)
+    theirs = tmp_path / "first/checkpoints"
+    assert "has no step left to do" in train(tmp_path / "second", steps=2, directory=theirs)[1]
+    seen, log = train(tmp_path / "third", steps=8, lr=0.5, directory=theirs, every_steps=1, keep=1)
+    assert (seen[0][0], "pass it as start_from" in log, saved_steps(theirs)) == (0.5, True, [2, 8])
+
+
+def test_a_second_live_run_on_one_directory_is_stopped(tmp_path):
+    def first():
+        checkpoints = Checkpointer({}, directory=tmp_path / "shared")
+        for _ in checkpoints.steps(1):
+            (tmp_path / "trains").touch()
+            wait_for((tmp_path / "go").exists, "the second run")
+
+    (running := threading.Thread(target=values_of, args=[1, tmp_path, first])).start()
+    wait_for((tmp_path / "trains").exists, "the first run")
+    with pytest.raises(CheckpointError, match="Give each run its own directory"):
+        train(tmp_path / "second", steps=1, directory=tmp_path / "shared")
+    (tmp_path / "go").touch()
+    running.join()
+    assert os.listdir(tmp_path / "shared") == ["step-000000001"]
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_writer_on_another_node_counts_only_while_it_touches_its_file(tmp_path, is_alive):
+    def occupy():
+        occupancy.TOUCH_EVERY_S = 0.2
+        (path := tmp_path / ".writer-0").write_text(
+            json.dumps({"run": "other", "host": "far", "pid": 1, "since": 0})
+        )
+        if is_alive:
+            occupancy._own[tmp_path / "theirs"] = path
+            threading.Thread(target=occupancy._keep_touching, daemon=True).start()
+            occupancy.backoff.tries = lambda _, tries=occupancy.backoff.tries: tries(60)
+        occupancy.occupy(tmp_path)
+
+    (ending,) = run_ranks(1, tmp_path, occupy)
+    assert ("from process 1 on far" in str(ending.error)) == is_alive
+
+
+def test_a_named_checkpoint_replaces_the_last_and_is_neither_pruned_nor_resumed_from(tmp_path):
+    def run(best_at, dies_at=None):
+        checkpoints = Checkpointer({"model": (model := counter())}, every_steps=2, keep=1, background=False)
+        first = checkpoints.restore()
+        for step in checkpoints.steps(10):
+            model.bias.data += 1
+            checkpoints.step()
+            if step + 1 in best_at:
+                checkpoints.save(name="best")
+            if step + 1 == dies_at:
+                raise OSError
+        return first
+
+    run_ranks(2, tmp_path, lambda: run(best_at=[1, 5], dies_at=5))
+    assert values_of(2, tmp_path, lambda: run(best_at=[])) == [4, 4]
+    assert (
+        load_checkpoint(tmp_path / "checkpoints/best", {"model": (model := counter())}),
+        model.bias.item(),
+    ) == (5, 5)
+    assert (saved_steps(tmp_path / "checkpoints"), saved_steps(tmp_path / "checkpoints/best")) == ([10], [5])
+    (ending,) = run_ranks(1, tmp_path, lambda: [(each := Checkpointer({})).restore(), each.save("../up")])
+    assert "cannot name a checkpoint" in str(ending.error)
+
+
+@pytest.mark.parametrize("wrap", [training.ddp, pytest.param(training.fsdp, marks=training.FSDP_ON_CPUS)])
+def test_only_the_model_loads_in_any_world_and_nothing_else_changes(tmp_path, wrap):
+    (trained, _) = values_of(2, tmp_path, lambda: training.train(wrap=wrap))
+    before, net = contents(tmp_path), make_net()
+    if wrap is training.fsdp:
+        del net.never_used
+    state = torch.get_rng_state()
+    assert load_checkpoint(tmp_path, {"model": net}) == training.STEPS
+    assert digest(*net.state_dict().values()) == trained
+    assert (contents(tmp_path), torch.get_rng_state().equal(state)) == (before, True)
+    with pytest.raises(
+        CheckpointError, match=r"no 'net' of this kind, only \['model', 'optimizer', 'scheduler'\]"
+    ):
+        load_checkpoint(tmp_path, {"net": net})
