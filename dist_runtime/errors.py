@@ -15,6 +15,10 @@ class RendezvousError(StartupError):
     """The processes of a run could not find each other. Another try may work."""
 
 
+class ObjectiveError(StartupError):
+    """A trial has ended without the value that its search judges by."""
+
+
 class Interrupted(SystemExit):
     """The run has saved its state and is leaving, to go on in a later attempt.
 

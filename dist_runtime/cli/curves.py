@@ -1,4 +1,4 @@
-"""Metrics' histories as the lines of the report's charts."""
+"""The lines and dots of the report's charts."""
 
 import math
 import statistics
@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dist_runtime.record import metrics
+from dist_runtime.record.search import Dimension, Search
+from dist_runtime.search.trials import badness
+from dist_runtime.sweep import overrides
+from dist_runtime.sweep.status import best
+from dist_runtime.sweep.status.run_state import RunState
 
+NO_RUN = -1  # stands for a run's number, with a line that is of none
 WIDTH, HEIGHT = 1000, 500  # of a chart's own coordinates
 
 _POINTS_PER_CHART = 40_000
+_MOST_NAMES = 8
 _MOST_POINTS, _FEWEST_POINTS = 250, 20  # of a line
 
 Point = tuple[float, float]
@@ -24,6 +31,7 @@ class Axis:
     low: float
     high: float
     is_log: bool = False
+    names: Sequence[str] = ()  # of the values 0, 1 and so on, if they are choices
 
     @classmethod
     def around(cls, values: Sequence[float], *, may_be_log: bool = True) -> "Axis":
@@ -47,7 +55,13 @@ class Axis:
         return min(2, max(-1, share))
 
     def ticks(self) -> list[str]:
-        """Labels for the lower end, the middle and the upper end."""
+        """Labels for the lower end, the middle and the upper end, or for each choice."""
+        if self.names:
+            return (
+                [name[:12] for name in self.names]
+                if len(self.names) <= _MOST_NAMES
+                else [self.names[0][:12], self.names[-1][:12]]
+            )
         middle = math.sqrt(self.low) * math.sqrt(self.high) if self.is_log else self.low / 2 + self.high / 2
         return [
             f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
@@ -85,6 +99,55 @@ def read_charts(output_dirs: Mapping[int, Path], names: Sequence[str]) -> list[C
             if finite := [point for point in points if math.isfinite(point[1])]:
                 lines[name][index] = _averaged(finite, most)
     return [_chart(name, lines[name]) for name in names if name in lines]
+
+
+def search_charts(search: Search, views: Sequence[RunState], began: float) -> list[Chart]:
+    """The best value over time, and the value against each parameter."""
+    values = {
+        index: value
+        for index, value in best.values(search, views).items()
+        if value is not None and math.isfinite(value)
+    }
+    trials = sorted(
+        (view for view in views if view.index in values), key=lambda view: view.attempts[-1].ended or 0
+    )
+    if not trials:
+        return []
+    name, axis = (
+        search.metric or "result",
+        Axis.around(_without_blow_ups([(0, each)] for each in values.values())),
+    )
+    ends = {
+        view.index: [(((view.attempts[-1].ended or began) - began) / 60, values[view.index])]
+        for view in trials
+    }
+    record: list[Point] = []
+    for ((minutes, value),) in ends.values():
+        so_far = record[-1][1] if record else value
+        record += [(minutes, so_far), (minutes, min(so_far, value, key=lambda each: badness(search, each)))]
+    over_time = Axis.around([0, record[-1][0]], may_be_log=False)
+    charts = [Chart(f"Best {name}", over_time, axis, {NO_RUN: record, **ends}, "minutes")]
+    for dimension in search.space:
+        key = dimension.key.lstrip("+")
+        places = {
+            view.index: _place(dimension, overrides.as_values(view.run.overrides).get(key)) for view in trials
+        }
+        dots = {index: [(place, values[index])] for index, place in places.items() if place is not None}
+        charts.append(Chart(name, _axis_of(dimension), axis, dots, key))
+    return charts
+
+
+def _place(dimension: Dimension, value: object) -> float | None:
+    if dimension.kind == "choice":
+        return next((place for place, (_, each) in enumerate(dimension.choices) if each == value), None)
+    return value if isinstance(value, int | float) else None
+
+
+def _axis_of(dimension: Dimension) -> Axis:
+    if dimension.kind == "choice":
+        return Axis(0, max(1, dimension.high), names=[text for text, _ in dimension.choices])
+    ends = [dimension.start + each * dimension.step for each in (dimension.low, dimension.high)]
+    return Axis(ends[0], ends[1], is_log=True) if dimension.is_log else Axis.around(ends, may_be_log=False)
 
 
 def _averaged(points: Sequence[Point], most: int) -> list[Point]:

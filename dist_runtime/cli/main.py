@@ -19,7 +19,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.scheduler.slurm import require_slurm
 from dist_runtime.sweep import detach, overrides
 from dist_runtime.sweep.cancel import await_stops, cancel_runs, refuse_a_copy
-from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status import best, display
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.table import make_table
 from dist_runtime.system import files
@@ -67,8 +67,19 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
     console = Console(width=None if sys.stdout.isatty() or "COLUMNS" in os.environ else 1000)
     if shared := display.shared_overrides(views):
         click.echo(display.printable(f"All runs: {' '.join(shared)}"))
-    console.print(make_table(views, len(views) if shows_all else _MOST_ROWS, console.width))
-    for warning in (*display.warnings(views), *display.remarks(views)):
+    console.print(
+        make_table(
+            views,
+            len(views) if shows_all else _MOST_ROWS,
+            console.width,
+            best.summary(opened.sweep_state.search, views),
+        )
+    )
+    for warning in (
+        *display.warnings(views),
+        *display.remarks(views),
+        *filter(None, [best.why_cut_short(opened.sweep_state.record, views)]),
+    ):
         click.echo(display.printable(warning))
     for problem in (*opened.problems, *(view.reason for view in views if view.is_damaged)):
         click.echo(display.printable(problem), err=True)
@@ -106,7 +117,7 @@ def wait(folder: str | None) -> None:
     """Watch until no run is live.
 
     Meanwhile it submits what the site had no room for.
-    Exits with 0 if all runs completed, 1 if any failed, and 3 if the rest were cancelled.
+    Exits with 0 if all runs completed, 1 if any failed, and 3 if the rest were cancelled or never asked for.
     """
     _wait(open_sweep(folder))
 
@@ -260,6 +271,8 @@ def _wait(opened: Opened, indices: set[int] | None = None) -> None:
     with detach.quietly(opened.sweep_state):
         views = watch(Submitter(opened.sweep_state, opened.sweep), indices)
     states = {view.state for view in views}
+    if indices is None and (cut_short := best.why_cut_short(opened.sweep_state.record, views)):
+        click.echo(cut_short)
     if "failed" in states or opened.problems:
         sys.exit(1)
-    sys.exit(3 if "cancelled" in states else 0)
+    sys.exit(3 if "cancelled" in states or (indices is None and cut_short) else 0)

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from dist_runtime.cli import curves, timeline
 from dist_runtime.cli.selection import Opened
 from dist_runtime.sweep import overrides
-from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status import best, display
 from dist_runtime.sweep.status.needs import needs_of
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.table import rounded, telling_metrics
@@ -52,6 +52,7 @@ def render(opened: Opened, views: list[RunState]) -> str:
     ]
     varying, names = overrides.varying_keys([row.values for row in rows]), telling_metrics(views)
     output_dirs = {view.index: path for view in views if view.metrics and (path := opened.output_dir(view))}
+    search = opened.sweep_state.search
     script = resources.files(__package__).joinpath("report.js").read_text("utf-8")
     attempts = [attempt for view in views for attempt in view.attempts]
     idle = [
@@ -83,12 +84,18 @@ def render(opened: Opened, views: list[RunState]) -> str:
                 (plan.code.commit, plan.code.is_dirty) for plan in plans.values() if plan.code.commit
             )
         ),
-        problems=[*opened.problems, *display.warnings(views)],
+        problems=[
+            *opened.problems,
+            *display.warnings(views),
+            *filter(None, [best.why_cut_short(opened.sweep_state.record, views)]),
+        ],
         rows=rows,
         varying=varying,
         constant=display.shared_overrides(views),
         metrics=names[:_MOST_COLUMNS],
         charts=curves.read_charts(output_dirs, names[:_MOST_CHARTS]),
+        best=best.summary(search, views),
+        search_charts=curves.search_charts(search, views, min(submitted.values())) if search else [],
         uncharted=len(names[_MOST_CHARTS:]),
         needs=needs_of(attempts),
         script=Markup(script),

@@ -4,17 +4,33 @@ import dataclasses
 from typing import Any
 
 from dist_runtime.cli.selection import Opened
+from dist_runtime.record.search import Search
 from dist_runtime.record.status import Attempt, Failure
+from dist_runtime.sweep.status import best
 from dist_runtime.sweep.status.needs import cpus_used, needs_of
 from dist_runtime.sweep.status.run_state import RunState
 
 
 def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:
     """The sweep and these runs as plain data."""
+    search = opened.sweep_state.search
     return {
         "folder": str(opened.sweep_state.record.sweep_dir),
         "problems": [*opened.problems, *(view.reason for view in views if view.is_damaged)],
+        "search": search and _search(search, views),
+        "cut_short": bool(best.why_cut_short(opened.sweep_state.record, views)),
         "runs": [_run(opened, view) for view in views],
+    }
+
+
+def _search(search: Search, views: list[RunState]) -> dict[str, Any]:
+    found = best.best_trial(search, views)
+    return {
+        "n_trials": len(views),
+        "metric": search.metric,
+        "direction": search.direction,
+        "seed": search.seed,
+        "best": found and {"index": found[0].index, "value": found[1], "overrides": found[0].run.overrides},
     }
 
 

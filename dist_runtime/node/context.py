@@ -1,12 +1,14 @@
 """All that a supervisor knows from its start."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from dist_runtime.record.folder import JobRecord, SweepRecord
 from dist_runtime.record.plan import Batch, Run, Sweep
 from dist_runtime.record.queue import QueueRecord
 from dist_runtime.scheduler.interface import Job
+from dist_runtime.search.halving import Rungs
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,11 @@ class JobContext:
     def has_terminal(self) -> bool:
         """Whether the job's streams are the user's own."""
         return self.job.is_foreground and self.batch.logs is None
+
+    @cached_property
+    def rungs(self) -> Rungs | None:
+        """The decisions of early stopping, if the job's runs are trials."""
+        return Rungs(self.sweep_record, self.batch.search) if self.batch.search else None
 
     def each_slot(self) -> list["JobContext"]:
         return [replace(self, slot=slot) for slot in range(self.batch.slots.count)]

@@ -97,6 +97,7 @@ def assignments(
             scratch_dir=scratch_dir,
             has_own_log=place.rank != 0 or (shares_job and not context.has_terminal),
             env=shared | torchrun_environment(place, start.master_address, start.master_port),
+            search=context.batch.search,
         )
         for place in placements(layout, task.node_rank, task.local_id)
     ]

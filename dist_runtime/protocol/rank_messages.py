@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dist_runtime.record import folder
 from dist_runtime.record.plan import Code, Layout, Run, Sweep
+from dist_runtime.record.search import Search
 from dist_runtime.record.status import Failure
 
 COMMAND_VARIABLE = "DIST_RUNTIME_COMMAND"
@@ -33,6 +34,7 @@ class Assignment(Struct, frozen=True, tag=True):
     scratch_dir: str
     has_own_log: bool  # else it writes to the job's streams
     env: dict[str, str]
+    search: Search | None = None  # if the run is a trial
 
     @property
     def output_dir(self) -> Path:
@@ -98,6 +100,14 @@ class Rehearsing(Struct, frozen=True, tag=True):
     """The ranks stop at this step because `check_resume` wants them restarted."""
 
 
+class Reached(Struct, frozen=True, tag=True):
+    """A trial has logged its search's metric for the first time at or after a rung's step."""
+
+    rung: int
+    step: int
+    value: float
+
+
 class GroupProgress(Struct, frozen=True):
     """One rank's part in a group of ranks that all make the same collectives."""
 
@@ -133,5 +143,16 @@ class Exited(Struct, frozen=True, tag=True):
 
 
 Report = (
-    Finished | Quit | Failed | Listening | Saved | Stopped | Terminated | Warned | Rehearsing | Quiet | Exited
+    Finished
+    | Quit
+    | Failed
+    | Listening
+    | Saved
+    | Stopped
+    | Terminated
+    | Warned
+    | Rehearsing
+    | Reached
+    | Quiet
+    | Exited
 )

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dist_runtime.protocol import progress
+from dist_runtime.protocol.rank_messages import Reached
 from dist_runtime.rank import link, warnings
+from dist_runtime.rank.objective import RungWatcher
 from dist_runtime.record import metrics
 from dist_runtime.record.metrics import Line
 from dist_runtime.system import files, processes
@@ -53,7 +55,8 @@ class MetricWriter:
         self.pending: deque[Call] = deque(maxlen=_MOST_PENDING)
         self._path, self._fd = metrics.history_file(output_dir), -1
         supervisor = link.current()
-        self._latest_file = supervisor.assignment.run_record.metrics_file if supervisor else None
+        self._supervisor, self._rungs = supervisor, RungWatcher(supervisor) if supervisor else None
+        self._reached: list[Reached] = []
         self._unwritten = [Line(is_start=True)]
         self._latest: metrics.Values | None = None  # None until the history has been read
         self._has_news = self._has_told_its_start = False
@@ -87,7 +90,7 @@ class MetricWriter:
             is_due = in_full or now - self._published_at > min(10, 1 + (now - self._born) / 60)
             try:
                 self._append()
-                if self._has_news and is_due:
+                if self._has_news and (is_due or self._reached):
                     self._published_at = now
                     self._publish()
             except OSError as error:
@@ -134,16 +137,19 @@ class MetricWriter:
             self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         with open(self._fd, "ab", closefd=False) as file:
             file.write(metrics.encode(self._unwritten))
-        if self._latest is not None:
-            self._latest |= metrics.latest_of(self._unwritten)
-        self._unwritten, self._has_news = [], True
+        lines, self._unwritten, self._has_news = self._unwritten, [], True
+        if self._rungs is not None:
+            if self._latest is None:
+                self._latest, lines = {}, metrics.read_kept(self._path)
+            self._latest |= metrics.latest_of(lines)
+            self._reached += self._rungs.follow(lines)
 
     def _publish(self) -> None:
         os.fsync(self._fd)
-        if self._latest_file is not None:
-            if self._latest is None:
-                self._latest = metrics.latest_of(metrics.read_kept(self._path))
-            files.write(self._latest_file, self._latest)
+        if self._supervisor is not None and self._latest is not None:
+            files.write(self._supervisor.assignment.run_record.metrics_file, self._latest)
+            while self._reached:  # only now, since the search may end this process at once
+                self._supervisor.send(self._reached.pop(0))
         self._has_news = False
 
 

@@ -62,6 +62,10 @@ class RunRecord(JobRecord):
         """The latest value of each metric."""
         return self.path / "metrics.json"
 
+    @property
+    def point_file(self) -> Path:
+        return self.path / "point.json"
+
     def trace_file(self, rank: int) -> Path:
         return self.path / f"trace-{rank}.jsonl"
 
@@ -155,6 +159,13 @@ class SweepRecord:
         self.path.mkdir(parents=True)
         for folder in (self.path / "runs", self.queues_dir, self.bad_nodes_dir, self.failed_starts_dir):
             folder.mkdir()
+
+    @property
+    def sweeper_file(self) -> Path:
+        return self.path / "sweeper.json"
+
+    def rung_dir(self, rung: int) -> Path:
+        return self.path / "rungs" / str(rung)
 
     def code_dir(self, name: str) -> Path:
         return self.path / "code" / name

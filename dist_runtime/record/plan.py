@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from dist_runtime.record.search import Search
+
 FORMAT = 1
 
 # Stands for `hydra.job.id` in whatever is worked out before the job exists.
@@ -161,6 +163,7 @@ class Group(Struct, frozen=True):
 
     keys: dict[str, Any]
     runs: list[Run]
+    search: Search | None = None  # its runs are trials, whose points are added to their overrides
 
 
 class Plan(Struct, frozen=True):
@@ -203,10 +206,12 @@ class Batch(Struct, frozen=True):
     names_clusters: bool = False
     slots: Slots = Slots()
     queue: int | None = None  # the number of the plan's group whose runs its jobs share
+    search: Search | None = None
+    job_count: int | None = None  # if `runs_per_job` does not give it
 
     @property
     def jobs(self) -> int:
-        return -(-len(self.runs) // self.runs_per_job)
+        return self.job_count or -(-len(self.runs) // self.runs_per_job)
 
     def runs_of(self, position: int) -> list[Run]:
         return self.runs[position * self.runs_per_job : (position + 1) * self.runs_per_job]

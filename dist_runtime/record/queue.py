@@ -17,7 +17,7 @@ from dist_runtime.record.folder import JobRecord, SweepRecord
 from dist_runtime.record.plan import Run
 from dist_runtime.system import files
 
-_HOLDS, _HANDED_BACK = "holds-", "handed-back-"
+_HOLDS, _HANDED_BACK, _HALTED = "holds-", "handed-back-", "halted"
 
 
 class Life(Struct, frozen=True):
@@ -71,7 +71,18 @@ class QueueRecord:
         return LifeRecord(self.path / name)
 
     def lives(self) -> list[str]:
-        return [name for name in files.names_in(self.path) if not name.startswith((_HANDED_BACK, "."))]
+        return [
+            name for name in files.names_in(self.path) if not name.startswith((_HANDED_BACK, _HALTED, "."))
+        ]
+
+    def halt(self, reason: str) -> None:
+        """Have no job start any further run."""
+        files.write(self.path / _HALTED, reason)
+
+    def why_halted(self) -> str:
+        with contextlib.suppress(files.DamagedRecord):
+            return files.read_if_present(self.path / _HALTED, str) or ""
+        return "its queue has been halted"
 
     def hand_back(self, batch: int) -> None:
         """Note that a job of this batch was lost to a limit of the site's, so that another is submitted."""

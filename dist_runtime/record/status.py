@@ -123,11 +123,15 @@ class RunStatus(Struct, frozen=True):
     warnings: list[str] = []  # of what puts the result at risk, from all attempts
     advice: str = ""  # on the resources that the job has
     handed_back_by: int | None = None  # the batch whose job found no room for a successor
-    stopped_early: bool = False  # by a search
+    stopped_early_at: int | None = None  # the step at which a search has decided so
 
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.stopped_early_at is not None
 
     def has_completed(self, run: Run) -> bool:
         """Whether the run, as its overrides are now, has completed."""

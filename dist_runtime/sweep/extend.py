@@ -1,18 +1,32 @@
-"""`extend=true`: telling the points that a sweep has from those that it lacks."""
+"""`extend=true`: adding to a sweep the points or trials that it lacks."""
 
+import dataclasses
 import filecmp
 import logging
 import os
+import secrets
+import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from hydra.types import HydraContext
+from msgspec.structs import replace
+from omegaconf import DictConfig
+
+from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import Code, Pickled, Replay, Sweep
+from dist_runtime.record.plan import Code, Group, Pickled, Plan, Replay, Sweep
 from dist_runtime.sweep import overrides
+from dist_runtime.sweep.new_sweep import NewSweep
+from dist_runtime.sweep.plan import output_dirs, trials
 from dist_runtime.sweep.plan.code_snapshot import Listing
+from dist_runtime.sweep.plan.planner import PlannedRun, group_by_keys
+from dist_runtime.sweep.plan.search_keys import Asked
 from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.sweep.submit import submitter
+from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.system.files import DamagedRecord
 
 log = logging.getLogger(__name__)
@@ -45,6 +59,85 @@ def sweep_to_extend(record: SweepRecord, today: Sweep) -> Sweep:
     return sweep
 
 
+class Extension(NewSweep):
+    """Plans and submits only those runs that the sweep on record lacks.
+
+    The next plan's number can be taken only once, so of two that extend a sweep at once, one plans again.
+
+    Args:
+        hydra_overrides: Those of today's command, which the new runs get in place of the sweep's.
+    """
+
+    def __init__(
+        self,
+        context: HydraContext,
+        task: Task,
+        config: DictConfig,
+        submitter: Submitter,
+        hydra_overrides: list[str],
+    ) -> None:
+        super().__init__(context, task, config, submitter)
+        self._hydra_overrides = hydra_overrides
+        self._planned: list[PlannedRun] = []
+        self._handed_over: set[int] = set()  # the runs that have answered an earlier call of the sweeper
+
+    def plan(self, points: Sequence[Sequence[str]], first_index: int) -> list[PlannedRun]:
+        views = self._runs_so_far()
+        if self._sweep_state.search is not None:
+            raise UsageError(
+                "This sweep is a search. Extend it with hydra/sweeper=dist_search and a higher n_trials."
+            )
+        self._planned, self._new = [], []
+        next_index = max((view.index for view in views), default=-1) + 1
+        for point, view in zip(points, match(views, points, self._handed_over), strict=True):
+            if view is None:
+                self._new.append(planned := self.planner.plan(point, next_index + len(self._new)))
+            else:
+                planned = dataclasses.replace(self.planner.plan(point, view.index), run=view.run)
+            self._planned.append(planned)
+        log.info(
+            "The sweep has %d of these points, and lacks %d", len(points) - len(self._new), len(self._new)
+        )
+        return self._planned
+
+    def plan_trials(self, asked: Asked, first_index: int = 0) -> None:
+        views = self._runs_so_far()
+        super().plan_trials(trials.continued(asked, self._sweep_state.search, views), len(views))
+
+    def submit(self) -> bool:
+        new = [
+            dataclasses.replace(each, run=replace(each.run, hydra_overrides=self._hydra_overrides))
+            for each in self._new
+        ]
+        if new and not self._add(group_by_keys(new, self._search)):
+            return False
+        self._handed_over |= {each.run.index for each in self._planned}
+        return True
+
+    def _add(self, groups: list[Group]) -> bool:
+        last = self._sweep_state.plans[max(self._sweep_state.plans)]
+        submitter.check(self._submitter.target, groups, Code([]), ask_scheduler=True)
+        try:
+            output_dirs.check_run_folders(self._sweep, groups, self._run_folders)
+        except UsageError:
+            if self._record.plan_file(last.number + 1).exists():  # its runs may be what is in those folders
+                return False
+            raise
+        self._code = self._code or _todays_code(self._list_code(secrets.token_hex(6)), last.code, self._sweep)
+        if is_ours := self._record.add_plan(Plan(last.number + 1, time.time(), self._code, groups)):
+            self._submitter.submit(groups)
+        return is_ours
+
+    def _runs_so_far(self) -> list[RunState]:
+        views = self._sweep_state.look(asking=False)
+        if problems := self._sweep_state.problems:
+            raise UsageError(f"Nothing is added, since it could double a run: {min(problems.values())}")
+        self._run_folders = {
+            self._record.output_dir(self._sweep, view.run, view.first_job_id): view.index for view in views
+        }
+        return views
+
+
 def match(
     views: list[RunState], points: Sequence[Sequence[str]], taken: Collection[int]
 ) -> list[RunState | None]:
@@ -57,7 +150,7 @@ def match(
     return [runs.popleft() if runs else None for runs in alike]
 
 
-def code_for_new_runs(listing: Listing, last: Code, sweep: Sweep) -> Code:
+def _todays_code(listing: Listing, last: Code, sweep: Sweep) -> Code:
     """Today's code, which is copied if it is not as the sweep's last plan has it."""
     if isinstance(sweep.app, Pickled):
         log.warning("The task function itself was pickled and stays as it was; what it imports is today's")

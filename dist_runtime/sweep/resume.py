@@ -120,7 +120,7 @@ def _regroup(sweep_state: SweepState, views: list[RunState], changed: dict[str, 
     for view in views:
         old = sweep_state.group_of(view)
         if id(old) not in groups:
-            groups[id(old)] = Group(_merged(old.keys, changed), [])
+            groups[id(old)] = Group(_merged(old.keys, changed), [], old.search)
         groups[id(old)].runs.append(view.run)
     return list(groups.values())
 

@@ -1,14 +1,41 @@
 """What the sweeper will do with the results, as far as its config tells."""
 
+import os
+import socket
+import time
+
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.experimental.callback import Callback
 from hydra.utils import get_class
+from msgspec.structs import replace
 from omegaconf import DictConfig
+
+from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.search import SweeperEnd
+from dist_runtime.system import files
 
 
 def needs_results(sweeper: DictConfig) -> bool:
-    """Whether the sweeper chooses runs by the results of earlier ones, as any but Hydra's basic one may."""
+    """Whether the sweeper waits to choose runs by the results of others, unlike the basic one and ours."""
     # By name: Hydra 1.3's scanner executes plugin modules twice.
-    return BasicSweeper.__name__ not in (kind.__name__ for kind in get_class(sweeper._target_).__mro__)
+    names = {kind.__name__ for kind in get_class(sweeper._target_).__mro__}
+    return names.isdisjoint([BasicSweeper.__name__, "DistSearchSweeper"])
+
+
+def note_its_end(record: SweepRecord, sweeper: DictConfig, callbacks: Callbacks) -> None:
+    """Put on record that the sweeper lives in this process, and later that it has got to its end."""
+    n_trials = sweeper.get("n_trials")
+    end = SweeperEnd(
+        socket.gethostname(), os.getpid(), time.time(), n_trials if isinstance(n_trials, int) else None
+    )
+
+    class NotesTheEnd(Callback):
+        def on_multirun_end(self, config: DictConfig, **_: object) -> None:
+            files.write(record.sweeper_file, replace(end, has_ended=True))
+
+    files.write(record.sweeper_file, end)
+    callbacks.callbacks.append(NotesTheEnd())
 
 
 def why_it_stops(sweeper: DictConfig, failed: int, launched: int) -> str:
@@ -18,7 +45,7 @@ def why_it_stops(sweeper: DictConfig, failed: int, launched: int) -> str:
             "Hydra's sweeper stops at a batch with a failed run, so later batches are not submitted. "
             "Leave out hydra.sweeper.max_batch_size: array_parallelism bounds how many runs go at once."
         )
-    if failed / launched > sweeper.get("max_failure_rate", 1):
+    if needs_results(sweeper) and failed / launched > sweeper.get("max_failure_rate", 1):
         return "The sweeper stops here. To go on past failed trials, raise hydra.sweeper.max_failure_rate."
     return ""
 

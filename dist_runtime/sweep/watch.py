@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from dist_runtime.sweep.holds import Releaser
-from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status import best, display
 from dist_runtime.sweep.status.events import MANY_RUNS, EventLog
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
@@ -51,7 +51,9 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
             pace.feed_if_room(everything)
             sweep_state.scheduler.pause(meanwhile=look)
     if not screen.has_table:
-        log.info("%s", display.counts(views))
+        log.info(
+            "%s", "\n".join(filter(None, [display.counts(views), best.summary(sweep_state.search, views)]))
+        )
     return views
 
 
@@ -60,7 +62,7 @@ class _Screen(contextlib.ExitStack):
 
     def __init__(self, sweep_state: SweepState) -> None:
         super().__init__()
-        self._console, self._live = Console(), None
+        self._sweep_state, self._console, self._live = sweep_state, Console(), None
         # A local run that is alone has the terminal to itself, and tells of its own restarts.
         is_ours = not sweep_state.is_local or any(batch.logs for batch, _ in sweep_state.batches.values())
         self.has_table = is_ours and self._console.is_terminal and sys.stdout.isatty()
@@ -79,7 +81,13 @@ class _Screen(contextlib.ExitStack):
                 log.log(level, "%s", text)
         if self._live:
             self._live.update(
-                make_table(views, max(5, self._console.height - 6), self._console.width), refresh=True
+                make_table(
+                    views,
+                    max(5, self._console.height - 7),
+                    self._console.width,
+                    best.summary(self._sweep_state.search, views),
+                ),
+                refresh=True,
             )
         elif len(views) > MANY_RUNS and time.monotonic() - self._counted > _COUNTS_EVERY_S:
             self._counted, before, self._counts = time.monotonic(), self._counts, display.counts(views)

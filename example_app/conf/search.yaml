@@ -3,16 +3,16 @@ defaults:
   - train
   - _self_
   - override hydra/launcher: dist_slurm
-  - override hydra/sweeper: optuna
+  - override hydra/sweeper: dist_search
 
 hydra:
   sweeper:
+    metric: val/accuracy
     direction: maximize
-    n_trials: 12
-    n_jobs: 4  # trials that run at once, each as a job of its own
-    max_failure_rate: 0.5
-    sampler:
-      seed: 0
+    n_trials: 24
+    n_jobs: 4  # trials at once; each job draws its next as one ends
+    early_stopping:
+      min_steps: 50  # trials are compared at 50 steps, at 150, at 450 and so on
     params:
       lr: tag(log, interval(1e-4, 1e-1))
       batch_size: choice(32, 64, 128)

@@ -28,6 +28,11 @@ class _DistLauncher(stock.BaseSubmititLauncher):
         with _usage_errors_without_traceback():
             return self._sweep.launch(job_overrides, initial_job_idx)
 
+    def dist_search(self, arguments: Sequence[str]) -> None:
+        """For `DistSearchSweeper` alone."""
+        with _usage_errors_without_traceback():
+            self._sweep.search(arguments)
+
 
 class DistSlurmLauncher(_DistLauncher):
     def _is_local(self) -> bool:

@@ -28,10 +28,11 @@ def test_fsdp_and_an_evaluation_grid_over_its_checkpoints_in_one_allocation(clus
 
 
 @pytest.mark.slow
-def test_an_optuna_search_with_the_site_preset(lab, cluster):
+def test_a_search_with_the_site_preset(lab, cluster):
     smaller = [
         "epochs=2",
         "hydra.sweeper.n_trials=2",
+        "hydra.sweeper.seed=0",
         "hydra.launcher.gpus_per_node=1",
         "hydra.launcher.device=cpu",
     ]

@@ -2,6 +2,7 @@ import dataclasses
 
 import dist_runtime
 from dist_runtime.sweep.plan.settings import Settings
+from hydra_plugins.hydra_dist_launcher.config import DistSearchConf
 from support import ROOT
 
 
@@ -14,3 +15,9 @@ def test_every_launcher_key_is_documented():
 def test_every_public_name_is_documented():
     headings = "".join(line for line in (ROOT / "docs/api.md").open() if line.startswith("## "))
     assert [name for name in dist_runtime.__all__ if name not in headings] == []
+
+
+def test_every_key_of_the_search_is_documented():
+    page = (ROOT / "docs/search.md").read_text()
+    keys = {field.name for field in dataclasses.fields(DistSearchConf) if not field.name.startswith("_")}
+    assert {key for key in keys if f"`{key}" not in page} == set()

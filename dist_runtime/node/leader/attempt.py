@@ -36,6 +36,7 @@ from dist_runtime.protocol.node_messages import (
     Start,
     ToLeader,
 )
+from dist_runtime.protocol.rank_messages import Reached
 from dist_runtime.record import folder
 from dist_runtime.record.status import EndedBy, Failure
 from dist_runtime.system import files, network, processes
@@ -77,6 +78,7 @@ class AttemptMonitor:
         self._deadline = math.inf  # of the attempt
         self._deserted_s = 0.0
         self._inquiries: list[asyncio.Future[None]] = []
+        self._decisions: list[asyncio.Future[None]] = []
         self._ticked = self._noted = time.monotonic()
         self._dumps = 0
         self._has_announced = False
@@ -102,6 +104,7 @@ class AttemptMonitor:
         port.release()
         for task in filter(None, [*self._inquiries, self._recording]):
             task.cancel()
+        await asyncio.gather(*self._decisions)
         await asyncio.to_thread(self._files.shutdown)  # the writer's next user is another thread
 
     async def _watch(self) -> None:
@@ -161,8 +164,25 @@ class AttemptMonitor:
             self._end_within(0)  # SLURM has given this node up, and another job may have the run
         if not state.is_cancelled and await self._on_disk(writer.is_cancelled):
             state.is_cancelled = True
-            self._server.broadcast(AskToStop(attempt=self._id))
-            self._end_within(self._context.batch.policy.signal_delay_s if state.is_listening else 0)
+            self._ask_to_stop()
+
+    async def _judge(self, reached: Reached) -> None:
+        """Have the search decide at a rung. It goes on record even if the attempt ends meanwhile."""
+
+        def decide() -> None:
+            state, rungs = self._state, self._context.rungs
+            with contextlib.suppress(OSError, files.DamagedRecord):  # then the trial goes on
+                if rungs is not None and state.stopped_early_at is None:
+                    decision = rungs.decide(self._id.run, reached.rung, reached.step, reached.value)
+                    state.stopped_early_at = decision.step if decision.stops else None
+
+        await self._on_disk(decide)
+        if self._state.stopped_early_at is not None and not self._state.is_complete:
+            self._ask_to_stop()
+
+    def _ask_to_stop(self) -> None:
+        self._server.broadcast(AskToStop(attempt=self._id))
+        self._end_within(self._context.batch.policy.signal_delay_s if self._state.is_listening else 0)
 
     def _on_disk(self, call: Callable[..., T], *args: object, **kwargs: object) -> asyncio.Future[T]:
         """Queue a call that may block on the file system. It need not be awaited."""
@@ -239,6 +259,8 @@ class AttemptMonitor:
                     self._end_within(0)
                     state.job_deadline = time.monotonic()
                 state.signalled(number, host)
+            case FromRank(report=Reached() as reached):
+                self._decisions.append(tasks.spawn(self._judge(reached)))
             case FromRank(rank=rank, report=report, step=step):
                 known = len(state.warnings)
                 state.hear(rank, host, report, step)

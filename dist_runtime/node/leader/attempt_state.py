@@ -54,6 +54,7 @@ class AttemptState:
     late_deaths: list[str] = field(default_factory=list)
     result: object = None
     is_cancelled: bool = False  # by `dist-sweep cancel`
+    stopped_early_at: int | None = None  # the step of the rung at which its search has ended it
     has_quit: bool = False
     is_listening: bool = False
     can_resume: bool = False

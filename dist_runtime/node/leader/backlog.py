@@ -9,6 +9,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from dist_runtime.node.context import JobContext
+from dist_runtime.node.leader.searching import Searcher
 from dist_runtime.node.leader.status_writer import StatusWriter
 from dist_runtime.record.plan import Plan, Run
 from dist_runtime.record.queue import Claimer, Life, QueueRecord
@@ -91,6 +92,8 @@ class QueueBacklog(Backlog):
         self._life = self._record.read() or Life(
             task.job_id, batch.number, batch.slots.count, time.time(), task.cluster
         )
+        self._searcher = Searcher(context, batch.search, group.runs) if batch.search else None
+        self._unready: Run | None = None  # claimed, before the disk refused what had to follow
         self._asked_at = -math.inf
         super().__init__(context, may_write)
 
@@ -98,7 +101,8 @@ class QueueBacklog(Backlog):
         if self._life.ended is None and not self.writers:
             disk.insist(lambda: self._record.write(self._life))
             disk.insist(lambda: self._succeed(dict))
-            self.claim(is_idle=True)
+            if self.claim(is_idle=True) and self._searcher:
+                self._searcher.warm_up()
 
     def claim(self, *, is_idle: bool) -> StatusWriter | None:
         try:
@@ -111,13 +115,17 @@ class QueueBacklog(Backlog):
 
     def has_runs(self, besides: StatusWriter | None = None) -> bool:
         with contextlib.suppress(OSError):
-            return super().has_runs(besides) or self._claimer.has_more()
+            return super().has_runs(besides) or (self._claimer.has_more() and not self._queue.why_halted())
         return True
 
     def remove(self, writer: StatusWriter) -> None:
         super().remove(writer)
         if not writer.trouble:
             self._claimer.drop(writer.run)
+        if self._searcher and (reason := self._searcher.note_end(writer.status)):
+            log.error("No further trial is started: %s", reason)
+            with contextlib.suppress(OSError):
+                self._queue.halt(reason)
 
     def hand_back(self, reason: str) -> None:
         self.write_all(reason=reason)
@@ -152,14 +160,27 @@ class QueueBacklog(Backlog):
         return writer
 
     def _claim_free(self) -> StatusWriter | None:
-        while (run := self._claimer.claim()) is not None:
-            if (writer := self._writer(run)) and writer.is_ours and not writer.is_cancelled():
-                writer.record.sweep_up()
+        if self._searcher and self._queue.why_halted():
+            return None
+        while (run := self._unready or self._claimer.claim()) is not None:
+            self._unready = run
+            writer, self._unready = self._take_up(run), None
+            if writer is not None:
                 self._all.append(writer)
                 self.writers.append(writer)
                 return writer
             self._claimer.drop(run)
         return None
+
+    def _take_up(self, run: Run) -> StatusWriter | None:
+        """The writer for a run that has been claimed, unless it has ended or is cancelled."""
+        writer = self._writer(run)
+        if writer is None or not writer.is_ours or writer.is_cancelled():
+            return None
+        writer.record.sweep_up()
+        if self._searcher:
+            self._searcher.give_point(writer)
+        return writer
 
     def _writer(self, run: Run) -> StatusWriter | None:
         try:

@@ -77,7 +77,7 @@ class JobController:
 
     def close_attempt(self, writer: StatusWriter, state: AttemptState) -> bool:
         """Put an attempt's end on record. Returns whether its slot can take another."""
-        is_untroubled = state.is_complete and not state.signals
+        is_untroubled = (state.is_complete or state.stopped_early_at is not None) and not state.signals
         view = JobView("running") if is_untroubled else self._view(state)
         goes_on = writer.end_attempt(state, view).state == "pending"
         bad_nodes.learn(self._context, writer.attempts, has_failed=writer.status.state == "failed")

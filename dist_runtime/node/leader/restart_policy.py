@@ -48,7 +48,7 @@ def is_job_cancelled(state: AttemptState, view: JobView, *, is_foreground: bool)
 
 def what_ended(state: AttemptState, view: JobView, *, is_foreground: bool) -> tuple[EndedBy, Failure | None]:
     """How the attempt ended, and the failure to put on record. SLURM's word comes before the ranks'."""
-    if state.is_complete:
+    if state.is_complete or state.stopped_early_at is not None:
         return "completed", None
     if state.is_cancelled or is_job_cancelled(state, view, is_foreground=is_foreground):
         return "cancelled", None

@@ -13,11 +13,11 @@ from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader import crowding, restart_policy
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.rendezvous import never_arrived
-from dist_runtime.record import folder
+from dist_runtime.record import folder, metrics
 from dist_runtime.record.plan import FORMAT, Run
 from dist_runtime.record.status import Attempt, Failure, RunStatus
 from dist_runtime.scheduler.interface import JobView
-from dist_runtime.system import backoff, disk
+from dist_runtime.system import backoff, disk, files
 from dist_runtime.system.files import DamagedRecord
 
 log = logging.getLogger(__name__)
@@ -141,6 +141,10 @@ class StatusWriter:
         follows = restart_policy.what_follows_for_run(self.attempts, self._context.batch.policy)
         result = state.result if state.is_complete else None
         self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
+        if state.stopped_early_at is not None and not state.is_complete:
+            self.status = replace(
+                self.status, result=self._last_value(), stopped_early_at=state.stopped_early_at
+            )
         return follows
 
     def tell(self, outlook: str) -> None:
@@ -184,6 +188,14 @@ class StatusWriter:
             if self.trouble is None:
                 return
 
+    def _last_value(self) -> object:
+        """That of the search's metric. A trial that we have killed may not have put its latest on record."""
+        search, latest = self._context.batch.search, metrics.read_latest(self.record.metrics_file)
+        with contextlib.suppress(OSError):
+            latest |= metrics.latest_of(metrics.read_kept(metrics.history_file(self.output_dir)))
+            files.write(self.record.metrics_file, latest)
+        return metrics.as_strict_json(latest).get(str(search and search.metric))
+
     def _take(self, found: RunStatus | None) -> RunStatus:
         """The status with which this job begins. It claims a run that no job of our batch has had."""
         if self._context.queue and found and found.plan == self._plan and found.is_live:
@@ -204,7 +216,7 @@ class StatusWriter:
             reason="",
             result=None,
             handed_back_by=None,
-            stopped_early=False,
+            stopped_early_at=None,
         )
 
     def _is_resumed_elsewhere(self) -> bool:

@@ -46,7 +46,7 @@ def check_run_folders(sweep: Sweep, groups: list[Group], taken: dict[Path, int])
     """Refuse runs whose folders are shared or in use. Returns `taken` with their folders added."""
     taken = dict(taken)
     for group, run in ((each, run) for each in groups for run in each.runs):
-        has_own_job = not slots.shares_jobs(group.keys)
+        has_own_job = not (slots.shares_jobs(group.keys) or group.search)
         path = folder.output_dir(sweep, run, f"{JOB_ID_MARK}{run.index if has_own_job else ''}")
         if taken.setdefault(path, run.index) != run.index:
             raise UsageError(

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import JOB_ID_MARK, CachedValue, Group, Run
+from dist_runtime.record.search import Search
 from dist_runtime.sweep.plan import presets, slots
 
 # What Python, torch and their libraries read before Hydra would apply `env_set`. The rest of it stays
@@ -82,13 +83,13 @@ class Planner:
         return key.startswith("hydra") or self._is_group(key)
 
 
-def group_by_keys(planned: list[PlannedRun]) -> list[Group]:
+def group_by_keys(planned: list[PlannedRun], search: Search | None = None) -> list[Group]:
     """Put the runs that can be submitted together into groups."""
     groups: dict[str, Group] = {}
     for each in planned:
         # Runs that share a job share its fork server, and so what that was started with.
         env = each.run.startup_env if slots.shares_jobs(each.keys) else None
-        groups.setdefault(repr((each.keys, env)), Group(each.keys, [])).runs.append(each.run)
+        groups.setdefault(repr((each.keys, env)), Group(each.keys, [], search)).runs.append(each.run)
     return list(groups.values())
 
 

@@ -61,6 +61,34 @@ def on_this_machine(
     return Slots(settings.runs_at_once, per_gpu)
 
 
+def jobs_for(n_jobs: int, slots: Slots, runs: int) -> int:
+    """How many jobs a search of so many trials needs, to have `n_jobs` at once."""
+    if n_jobs % slots.count:
+        raise UsageError(
+            f"hydra.sweeper.n_jobs={n_jobs} counts trials at once, and each job has "
+            f"hydra.launcher.runs_at_once={slots.count}. Set n_jobs to a multiple of {slots.count}."
+        )
+    return min(n_jobs // slots.count, -(-runs // slots.count))
+
+
+def for_a_search_here(
+    settings: Settings, asked: Layout, fitted: Layout, *, gpus: int, cpus: int, n_jobs: int
+) -> Slots:
+    """`on_this_machine` for a search: `n_jobs` slots, as far as the GPUs and any `runs_at_once` allow."""
+    if settings.runs_at_once == 1:
+        per_gpu = settings.runs_per_gpu
+        room = (
+            gpus // fitted.gpus_per_node * per_gpu if fitted.gpus_per_node else MAX_SLOTS // per_gpu * per_gpu
+        )
+        settings = dataclasses.replace(settings, runs_at_once=min(room, -(-n_jobs // per_gpu) * per_gpu))
+        asked = in_one_task(asked)
+    most = on_this_machine(settings, asked, fitted, gpus=gpus, cpus=cpus, runs=n_jobs)
+    if n_jobs >= most.count:
+        return most
+    per_gpu = -(-n_jobs // (most.count // most.per_gpu))  # the fewest that leave no trial waiting
+    return Slots(n_jobs // per_gpu * per_gpu, per_gpu)
+
+
 def of_whole_job(settings: Settings, layout: Layout, slots: Slots) -> tuple[Settings, Layout]:
     """The settings and the layout of one run that is as large as all the slots together."""
     if slots.count == 1:

@@ -60,11 +60,16 @@ class EventLog:
             yield logging.INFO, f"pending: {view.reason}"
         elif view.state == "completed":
             result = display.result_text(view)[:200]
-            text = f"completed: {result}" if result else "completed"
+            text = ("stopped early" if view.stopped_early else "completed") + (
+                f": {result}" if result else ""
+            )
             if last and last.secondary_failures:
                 yield logging.WARNING, f"{text} ({last.secondary_failures})"
             else:
                 yield logging.INFO, text
+        elif view.queue and view.reason and view.reason == view.queue.why_halted:
+            if self._is_new(view.reason):
+                yield logging.ERROR, f"and those after it are not started: {view.reason}"
         elif not view.is_live:
             cause = last.failure.what if last and last.failure else view.reason
             level = logging.ERROR if view.state == "failed" else logging.INFO

@@ -17,6 +17,7 @@ class QueueJobs:
         self.jobs: Jobs = {}
         self.alive: Jobs = {}
         self.last_to_end: str | None = None
+        self.why_halted = ""
         self.is_being_submitted = False
         self.is_handed_back = False  # a job was lost to a limit of the site's, and none submitted since
 
@@ -38,6 +39,7 @@ class QueueJobs:
         for life in self.lives.values():
             if life.batch in answered:
                 self.jobs |= dict.fromkeys(filter(None, [life.job_id, life.successor]), answered[life.batch])
+        self.why_halted = self.record.why_halted()
         self.is_being_submitted = len(answered) < len(ours)
         self.is_handed_back = self.record.handed_back_by() >= max(ours, default=0)
 

@@ -16,9 +16,11 @@ from dist_runtime.record import metrics
 from dist_runtime.record.folder import RunRecord, SweepRecord
 from dist_runtime.record.plan import Author, Batch, Group, Plan, Submission
 from dist_runtime.record.queue import QueueRecord
+from dist_runtime.record.search import Point, Search
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import Queued, Unreachable
 from dist_runtime.scheduler.logs import last_words_of
+from dist_runtime.search import space
 from dist_runtime.sweep.status.queues import Jobs, QueueJobs
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.system import disk, files, processes
@@ -46,12 +48,22 @@ class SweepState:
         self.queue: dict[str, Queued] | None = None  # as last seen; None if the scheduler did not answer
         self._groups: dict[tuple[int, int], int] = {}  # each run's place in each of its plans
         self._queues: dict[tuple[int, int], QueueJobs] = {}  # by plan and group
+        self._has_search = False
+        self._points: dict[int, Point] = {}
         self._asked_about: set[str] = set()
         self._placed: dict[int, RunState] = {}
         self._settled: dict[int, RunState] = {}
         self._attempts_when_asked: dict[int, int] = {}
         self._seen_alive: dict[str, float] = {}
         self._searches: dict[int, tuple[float, bool]] = {}  # for a batch's job: when, and if SLURM answered
+
+    @property
+    def search(self) -> Search | None:
+        """What the sweep's runs are trials of, if anything."""
+        return next(
+            (group.search for _, plan in sorted(self.plans.items(), reverse=True) for group in plan.groups),
+            None,
+        )
 
     def group_of(self, view: RunState) -> Group:
         return self.plans[view.plan].groups[self.place_of(view)]
@@ -100,8 +112,13 @@ class SweepState:
             if asking and not any(map(self._may_be_alive, queue.jobs)):
                 queue.read(self.batches.values())  # the last may have named a successor as it ended
             queue.sort_out(self._may_be_alive, self._ended_at)
-        views = [self._judge(_with_its_job(view), asking) if view.is_live else view for view in views]
-        self._settled = {view.index: view for view in views if not view.is_live}
+        views = [self._judge(view, asking) if view.is_live else view for view in map(_with_its_job, views)]
+        # A trial may have been claimed just as its search was halted.
+        self._settled = {
+            view.index: view
+            for view in views
+            if not (view.is_live or (view.queue and view.reason and view.reason == view.queue.why_halted))
+        }
         return views
 
     def _read_plans_and_batches(self) -> None:
@@ -158,6 +175,7 @@ class SweepState:
                 self._queues[batch.plan, batch.queue] = QueueJobs(
                     QueueRecord(self.record, batch.plan, batch.queue)
                 )
+        self._has_search = self.search is not None
         claims = []
         for plan in self.plans.values():
             for place, group in enumerate(plan.groups):
@@ -185,6 +203,7 @@ class SweepState:
             return view
         record = self.record.run(view.index)
         try:
+            view = self._with_point(view)
             status = record.read_status()
             is_cancelled = not (status and status.has_completed(view.run)) and record.is_cancelled(view.plan)
         except files.DamagedRecord as error:
@@ -202,6 +221,19 @@ class SweepState:
         return (
             replace(view, state="cancelled", reason="it was cancelled")
             if is_cancelled and view.state == "pending"
+            else view
+        )
+
+    def _with_point(self, view: RunState) -> RunState:
+        if not self._has_search:
+            return view
+        if view.index not in self._points and (
+            point := files.read_if_present(self.record.run(view.index).point_file, Point)
+        ):
+            self._points[view.index] = point
+        return (
+            replace(view, run=space.with_point(view.run, self._points[view.index]))
+            if view.index in self._points
             else view
         )
 
@@ -269,6 +301,13 @@ class SweepState:
 def _with_its_job(view: RunState) -> RunState:
     """Give a queue's run the job by which to judge it: its own, another that may take it, or the last."""
     queue = view.queue
+    if (
+        queue is not None
+        and queue.why_halted
+        and view.is_live
+        and not (view.last and view.job_id in queue.alive)
+    ):
+        return replace(view, state="cancelled", reason=queue.why_halted)
     if queue is None or not view.is_live or view.job_id is None:
         return view
     if view.job_id in queue.alive:

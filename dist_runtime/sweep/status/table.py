@@ -32,15 +32,16 @@ class _Column:
         return max([Text(self.name).cell_len, *(cell.cell_len for cell in self.cells)])
 
 
-def make_table(views: Sequence[RunState], most_rows: int, width: int) -> Table:
+def make_table(views: Sequence[RunState], most_rows: int, width: int, footer: str = "") -> Table:
     """The table of runs. Past `most_rows`, the diverged, the failed and the running come first."""
     shown = views
     if len(views) > most_rows:
         shown = sorted(sorted(views, key=_urgency)[:most_rows], key=lambda view: view.index)
     hidden = f" ({len(views) - len(shown)} not shown)" if len(shown) < len(views) else ""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    grid.caption, grid.caption_justify, grid.caption_style = display.counts(views) + hidden, "left", "bold"
-    grid.min_width = min(width, len(grid.caption))
+    lines = [display.counts(views) + hidden, *filter(None, [footer])]
+    grid.caption, grid.caption_justify = Text("\n".join(lines), "bold"), "left"
+    grid.min_width = min(width, max(map(len, lines)))
     widths = _fit(*_columns(views, shown), width)
     for column, its_width in widths.items():
         justify = "right" if column.is_number else "left"

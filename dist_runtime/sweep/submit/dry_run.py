@@ -11,11 +11,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code, Group, Run
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
+from dist_runtime.search import space
 from dist_runtime.sweep.plan import output_dirs
 from dist_runtime.sweep.plan.planner import Planner, as_current
 from dist_runtime.sweep.status.display import printable
 from dist_runtime.sweep.submit import submitter
 from dist_runtime.sweep.submit.targets import Target
+
+_SHOWN_TRIALS = 10
 
 
 def rehearse(
@@ -29,8 +32,8 @@ def rehearse(
     ]
     warnings = list[str]()
     for group in groups:
-        summary = target.shape(target.settings(group.keys), len(group.runs)).summary
-        for run in group.runs:
+        summary = target.shape(target.settings(group.keys), group).summary
+        for run in _as_they_may_be(group):
             print(printable(f"Run #{run.index} ({' '.join(run.overrides)}): {summary}"))
             problems += [f"Run #{run.index}: {problem}" for problem in _config_problems(planner, run)]
         if script := submitter.prepare(target, group, code, jobs=len(group.runs)).script:
@@ -52,6 +55,13 @@ def rehearse(
             printable("\n".join(["The dry run found problems, and submitted nothing:", *problems]))
         )
     print(f"The dry run found no {'other ' * bool(warnings)}problem, and submitted nothing.")
+
+
+def _as_they_may_be(group: Group) -> list[Run]:
+    """A group's runs. Of a search, the first few with points like those that will be drawn."""
+    if (search := group.search) is None:
+        return group.runs
+    return [space.with_point(run, space.by_number(search, run.index)) for run in group.runs[:_SHOWN_TRIALS]]
 
 
 def _config_problems(planner: Planner, run: Run) -> list[str]:

@@ -38,8 +38,8 @@ _PAUSES_S = (1, 2, 4, 8, 15)
 def prepare(target: Target, group: Group, code: Code, jobs: int = 1) -> Prepared:
     """A group's first jobs as a batch that is never submitted. It refuses what the real one would."""
     settings = target.settings(group.keys)
-    shape = target.shape(settings, len(group.runs))
-    draft = _draft(shape, group.runs[: jobs * shape.runs_per_job], 0, 0, code)
+    shape = target.shape(settings, group)
+    draft = _draft(shape, group, group.runs[: jobs * shape.runs_per_job], 0, 0, code)
     return target.prepare(settings, draft, settings.array_parallelism)
 
 
@@ -67,7 +67,7 @@ class Submitter:
     def submit(self, groups: list[Group]) -> list[RunState]:
         """Submit the runs of a new plan as far as the site has room, and log what was done."""
         for group in groups:
-            summary = self.target.shape(self.target.settings(group.keys), len(group.runs)).summary
+            summary = self.target.shape(self.target.settings(group.keys), group).summary
             log.info("Layout of %s: %s", display.runs(len(group.runs)), summary)
         before, indices = len(self._submitted), {run.index for group in groups for run in group.runs}
         self.feed(only=indices)
@@ -77,7 +77,7 @@ class Submitter:
         views = [view for view in self.sweep_state.look(asking=False) if view.index in indices]
         if len(views) > MANY_RUNS or any(view.queue for view in views):
             log.info("Submitted as jobs %s", ", ".join(jobs) or "none")
-        if len(views) <= MANY_RUNS:
+        if len(views) <= MANY_RUNS and not any(group.search for group in groups):
             for view in views:
                 job = "queued" if view.queue else f"job {view.job_id}"
                 job = job if view.job_id else "no job yet"
@@ -123,11 +123,13 @@ class Submitter:
         if settings.additional_parameters.get("array", True) is None:
             self._longest_array = 1
         runs, done = [view.run for view in views], 0
-        shape = self.target.shape(settings, len(runs))
-        queue = self.sweep_state.place_of(views[0]) if slots.is_packed(group.keys) else None
+        shape = self.target.shape(settings, group)
+        queue = self.sweep_state.place_of(views[0]) if slots.is_packed(group.keys) or group.search else None
         while done < len(runs):
-            some = runs[done : done + min(self._room, self._longest_array) * shape.runs_per_job]
-            draft = replace(_draft(shape, some, self._number, plan.number, plan.code), queue=queue)
+            most_jobs = min(self._room, self._longest_array)
+            some = runs[done : done + most_jobs * shape.runs_per_job]
+            draft = replace(_draft(shape, group, some, self._number, plan.number, plan.code), queue=queue)
+            draft = replace(draft, job_count=draft.job_count and min(draft.job_count, most_jobs))
             share = max(1, settings.array_parallelism * len(some) // len(runs))
             try:
                 self._submit(self.target.prepare(settings, draft, share))
@@ -145,7 +147,7 @@ class Submitter:
         if bad := self._record.bad_nodes():
             nodes = exclusion.with_users_own(host_text(settings.exclude), bad)
             excluding = dataclasses.replace(settings, exclude=nodes)
-            draft = _draft(self.target.shape(excluding, 1), group.runs[:1], 0, 0, code)
+            draft = _draft(self.target.shape(excluding, group), group, group.runs[:1], 0, 0, code)
             with contextlib.suppress(UsageError, AtLimit, Unreachable):
                 self.target.prepare(excluding, draft, 1).rehearse()
                 return excluding
@@ -187,8 +189,9 @@ class Submitter:
         return again()
 
 
-def _draft(shape: Shape, runs: list[Run], number: int, plan: int, code: Code) -> Batch:
+def _draft(shape: Shape, group: Group, runs: list[Run], number: int, plan: int, code: Code) -> Batch:
+    """A batch of some of a group's runs."""
     author = Author(socket.gethostname(), os.getuid(), os.getpid(), time.time())
-    return Batch(
-        number, plan, author, code, shape.layout, shape.policy, shape.runs_per_job, runs, slots=shape.slots
-    )
+    batch = Batch(number, plan, author, code, shape.layout, shape.policy, shape.runs_per_job, runs)
+    jobs = shape.jobs and max(batch.jobs, shape.jobs * len(runs) // len(group.runs))
+    return replace(batch, slots=shape.slots, search=group.search, job_count=jobs)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from dist_runtime.errors import UsageError
 from dist_runtime.protocol.node_messages import SUPERVISOR_MODULE
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import Batch, Layout, Policy, Slots, Submission, Sweep
+from dist_runtime.record.plan import Batch, Group, Layout, Policy, Slots, Submission, Sweep
 from dist_runtime.scheduler import environment, script
 from dist_runtime.scheduler.backends import AnyScheduler
 from dist_runtime.scheduler.local import LocalScheduler
@@ -38,6 +38,7 @@ class Shape:
     summary: str
     slots: Slots
     runs_per_job: int
+    jobs: int | None = None  # for the whole group, if `runs_per_job` does not give it
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Target(Protocol):
 
     def settings(self, keys: dict[str, Any]) -> Settings: ...
 
-    def shape(self, settings: Settings, runs: int) -> Shape: ...
+    def shape(self, settings: Settings, group: Group) -> Shape: ...
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared: ...
 
@@ -77,13 +78,18 @@ class SlurmTarget:
     def settings(self, keys: dict[str, Any]) -> Settings:
         return validation.parse_settings(keys, environment.outside_any_job())
 
-    def shape(self, settings: Settings, runs: int) -> Shape:
+    def shape(self, settings: Settings, group: Group) -> Shape:
         asked, its_slots = slots.on_a_cluster(settings, layout.plan_layout(settings))
         require_slurm()
-        summary, runs_per_job = layout.describe(asked), max(settings.runs_per_job, its_slots.count)
-        if its_slots.count > 1:
-            jobs = layout.count_of(-(-runs // runs_per_job), "job")
-            summary += f"; {jobs}, each with {slots.describe(asked, its_slots)}"
+        runs, runs_per_job = len(group.runs), max(settings.runs_per_job, its_slots.count)
+        jobs = (
+            slots.jobs_for(group.search.n_jobs, its_slots, runs) if group.search else -(-runs // runs_per_job)
+        )
+        summary = layout.describe(asked)
+        if its_slots.count > 1 or group.search:
+            summary += f"; {layout.count_of(jobs, 'job')}, each with {slots.describe(asked, its_slots)}"
+        if group.search:
+            return Shape(asked, _policy(settings), summary, its_slots, -(-runs // jobs), jobs)
         return Shape(asked, _policy(settings), summary, its_slots, runs_per_job)
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
@@ -131,7 +137,7 @@ class LocalTarget:
     def settings(self, keys: dict[str, Any]) -> Settings:
         return validation.parse_settings(keys)
 
-    def shape(self, settings: Settings, runs: int) -> Shape:
+    def shape(self, settings: Settings, group: Group) -> Shape:
         asked = layout.plan_layout(settings)
         gpus = (
             _count_gpus(max(_LEAST_COUNTING_S, settings.rendezvous_timeout_s))
@@ -145,14 +151,18 @@ class LocalTarget:
             summary += f"; fitted to this machine{found}, from {layout.describe(asked)}"
         # A cluster's interface means nothing here, and there is no time limit to fit the notice to.
         policy = replace(_policy(settings), network_interface=None, signal_delay_s=settings.signal_delay_s)
-        cpus = len(os.sched_getaffinity(0))
-        its_slots = slots.on_this_machine(settings, asked, fitted, gpus=gpus, cpus=cpus, runs=runs)
-        if settings.runs_at_once == 1:
+        cpus, runs = len(os.sched_getaffinity(0)), len(group.runs)
+        if group.search:
+            n_jobs = min(group.search.n_jobs, runs)
+            its_slots = slots.for_a_search_here(settings, asked, fitted, gpus=gpus, cpus=cpus, n_jobs=n_jobs)
+        else:
+            its_slots = slots.on_this_machine(settings, asked, fitted, gpus=gpus, cpus=cpus, runs=runs)
+        if settings.runs_at_once == 1 and not group.search:
             return Shape(fitted, policy, summary, its_slots, settings.runs_per_job)
         return Shape(fitted, policy, f"{summary}; {slots.describe(fitted, its_slots)}", its_slots, runs)
 
     def prepare(self, settings: Settings, batch: Batch, at_once: int) -> Prepared:
-        if batch.slots.count > 1:  # the terminal is for the table
+        if batch.slots.count > 1 or batch.search:  # the terminal is for the table
             logs = sbatch_request.log_folder(
                 settings.submitit_folder, self._record.sweep_dir, Path(self._sweep.cwd)
             )

@@ -1,0 +1,58 @@
+"""A search that nobody watches."""
+
+import json
+
+from support import wait_for
+from support.project import NO_TORCH
+
+# Trials 4 and 5 stand still in their first attempt, until their jobs are taken from them.
+APP = """
+    number, attempt = HydraConfig.get().job.num, int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    report(number=number, x=cfg.x, attempt=attempt)
+    assert number != 2, "a trial that fails"
+    if number in (4, 5) and attempt == 0:
+        time.sleep(1000)
+    return (cfg.x - 0.3) ** 2
+"""
+
+
+def test_24_trials_of_two_nodes_outlast_a_preemption_a_dead_node_and_a_failure_and_are_extended(own_cluster):
+    lab, project = own_cluster("--nodes", "5", "--gpus", "0")
+    project.app(APP)
+
+    def search(keys, n_trials):
+        overrides = ["hydra/sweeper=dist_search", f"hydra.sweeper.n_trials={n_trials}", "x=interval(0,1)"]
+        return project.sweep(f"nodes=2 exclusive=true {NO_TORCH} {keys}", *overrides).succeeds()
+
+    assert "2 jobs, each with 1 run at once" in search("wait=false", 24)
+    wait_for(
+        lambda: all(len(project.reports(number=number)) == 2 for number in (4, 5)), "both jobs to stand still"
+    )
+    preempted, doomed = project.reports(number=4), project.reports(number=5)
+    lab.kill_node(doomed[1]["host"])
+    lab.preempt(preempted[0]["host"])
+    wait_for(
+        lambda: all(each and each.is_finished for each in map(project.status, range(24))),
+        "the search to end",
+        300,
+    )
+    before = project.runs()
+    assert [run["state"] for run in before] == ["completed"] * 2 + ["failed"] + ["completed"] * 21
+    assert [[each["ended_by"] for each in before[index]["attempts"]] for index in (4, 5)] == [
+        ["preemption", "completed"],
+        ["node_failure", "completed"],
+    ]
+    wait_for(lambda: not lab.run("squeue", "-h", "-t", "RUNNING,PENDING"), "the jobs to end")
+
+    assert "of which it has 24" in search("extend=true", 32)
+    status = json.loads(project.cli("status", "--json").succeeds())
+    runs = status["runs"]
+    assert (runs[:24], [run["warnings"] for run in runs]) == (before, [[]] * 32)
+    points = {(row["number"], f"x={row['x']}") for row in project.reports()}
+    assert points == {(run["index"], *run["overrides"]) for run in runs}
+    assert len(project.reports(rank=0)) == 32 + 2
+    assert (
+        status["search"]["best"]["value"]
+        == min(run["result"] for run in runs if run["state"] == "completed")
+        < 0.01
+    )
