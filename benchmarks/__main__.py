@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 
-from benchmarks import goodput, inside, lifecycle, scale, slots, status, sweeps
+from benchmarks import goodput, inside, lifecycle, scale, search, slots, status, sweeps
 from benchmarks.lab import start_lab
 from benchmarks.rows import HEADER
 
@@ -17,9 +17,10 @@ _COMPARISONS = {
     "submit": sweeps.submit,
     "short-runs": sweeps.short_runs,
     "slots": slots.compare,
+    "search": search.compare,
     "goodput": goodput.compare,
 }
-_TABLES = {"scale": scale.table, "status": status.table}
+_TABLES = {"scale": scale.table, "status": status.table, "draw": search.draw_table}
 
 
 def main() -> None:

@@ -26,12 +26,10 @@ def compare(lab: Lab, _runs: int) -> Iterator[str]:
     shares = iter(_goodputs(lab, plans))
     for what, intervals in settings.items():
         found = {name: next(shares) for name in intervals}
-        ours, *peers = (f"{found[name]:.1%}, every {every} steps" for name, every in intervals.items())
         lead = found[OURS] - max(found[STOCK], found[FORKING])
         yield rows.row(
             f"Goodput with a crash every minute; save interval {what}",
-            ours,
-            f"{STOCK} {peers[0]}; {FORKING} {peers[1]}",
+            {name: f"{found[name]:.1%}, every {every} steps" for name, every in intervals.items()},
             f"{100 * lead:+.1f} points",
             "at least 95%, and ahead",
             found[OURS] >= 0.95 and lead > 0,

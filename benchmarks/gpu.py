@@ -37,7 +37,7 @@ def measure(contender: str) -> dict[str, float]:
 def main() -> None:
     print(rows.HEADER)
     for what, samples in rows.in_turns(_RUNS, list(_COMMANDS), measure).items():
-        print(rows.ratio(f"{what}, 1 GPU", "s", samples, None))
+        print(rows.ratio(f"{what}, 1 GPU", "s", samples, {TORCHRUN: None}))
 
 
 if __name__ == "__main__":

@@ -22,8 +22,7 @@ def calls(lab: Lab, runs: int) -> Iterator[str]:
         cost, share = statistics.median(values), statistics.median(flag) / statistics.median(values)
         yield rows.row(
             f"An idle `{name}`",
-            rows.figure(values, "us"),
-            f"an all-reduced flag {rows.figure(flag, 'us')}",
+            rows.figures({OURS: values, "an all-reduced flag": flag}, "us"),
             f"1/{share:.0f}",
             "at most 2 us and 1/100",
             cost <= 2 and share >= 100,
@@ -34,13 +33,10 @@ def save(lab: Lab, runs: int) -> Iterator[str]:
     with lab.turn("calls.py") as turn:
         turn.start(OURS, 1, 1, "+what=saves", f"+runs={runs}")
         times, first = _times(turn, runs, 1), turn.await_note("first save")["stall_s"]
-    for peer, most in (("`torch.save` + fsync", 0.3), ("one copy", 1.5)):
-        yield rows.ratio(
-            "Stall for a periodic save of 1 GiB", "s", {OURS: times[OURS], peer: times[peer]}, most
-        )
-    yield rows.row(
-        "The same for an attempt's first, which allocates", rows.figure([first], "s"), "", "", "", None
-    )
+    most = {"`torch.save` + fsync": 0.3, "one copy": 1.5}
+    yield rows.ratio("Stall for a periodic save of 1 GiB", "s", times, most)
+    firsts = {OURS: [first], "one copy": times["one copy"]}
+    yield rows.ratio("Stall for an attempt's first periodic save of 1 GiB", "s", firsts, {"one copy": 2})
 
 
 def _times(turn: Turn, runs: int, scale: float) -> dict[str, list[float]]:

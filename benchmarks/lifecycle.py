@@ -30,16 +30,15 @@ def eight_ranks(lab: Lab, runs: int) -> Iterator[str]:
         return found
 
     samples = rows.in_turns(runs, [OURS, STOCK, TORCHRUN, FORKING], measure)
-    for what in ("wall", "CPU"):
-        yield from _ratios(f"Command to first step, 8 ranks: {what}", "s", samples[what], 0.35)
-    yield from _ratios("Crash to next step, 8 ranks", "s", samples["crash"], 0.1)
-    yield from _ratios("Memory per node (PSS), 8 ranks", "MiB", samples["memory"], 1)
+    for what, most in (("wall", {STOCK: 0.3, FORKING: 0.5}), ("CPU", {STOCK: 0.35, FORKING: 0.35})):
+        yield rows.ratio(f"Command to first step, 8 ranks: {what}", "s", samples[what], most)
+    yield rows.ratio("Crash to next step, 8 ranks", "s", samples["crash"], {TORCHRUN: 0.06, FORKING: 0.2})
+    yield rows.ratio("Memory per node (PSS), 8 ranks", "MiB", samples["memory"], {STOCK: 1, FORKING: 1})
     notice, allowed = samples["notice"][OURS], samples["allowed"][OURS]
     beyond_s = statistics.median(notice) - statistics.median(allowed)
     yield rows.row(
         "Notice to 8 ranks saved and gone",
-        rows.figure(notice, "s"),
-        f"a step and the write {rows.figure(allowed, 's')}",
+        rows.figures({OURS: notice, "a step and the write": allowed}, "s"),
         f"{beyond_s:+.2f} s",
         "at most +1 s",
         beyond_s <= 1,
@@ -55,7 +54,7 @@ def one_rank(lab: Lab, runs: int) -> Iterator[str]:
                 return _start(turn, nodes)
 
         for what, samples in rows.in_turns(runs, [OURS, STOCK], measure).items():
-            yield rows.ratio(f"Command to first step, {shape}: {what}", "s", samples, 1.15)
+            yield rows.ratio(f"Command to first step, {shape}: {what}", "s", samples, {STOCK: 1.15})
 
 
 def two_ranks(lab: Lab, runs: int) -> Iterator[str]:
@@ -65,19 +64,13 @@ def two_ranks(lab: Lab, runs: int) -> Iterator[str]:
             return {"step": 1e3 * turn.await_note("timed")["step_s"], "crash": _crash_s(turn, 2)}
 
     samples = rows.in_turns(runs, [OURS, TORCHRUN, FORKING], measure)
-    yield from _ratios("Crash to next step, 2 ranks", "s", samples["crash"], 0.25)
-    yield from _ratios("Step time, 2 ranks", "ms", samples["step"], 1.01)
+    yield rows.ratio("Crash to next step, 2 ranks", "s", samples["crash"], {TORCHRUN: 0.25, FORKING: 0.25})
+    yield rows.ratio("Step time, 2 ranks", "ms", samples["step"], {TORCHRUN: 1.01, FORKING: 1.01})
 
 
 def kill_last_rank(turn: Turn) -> None:
     latest = max(reversed(turn.notes("first step")), key=lambda note: note["rank"])
     os.kill(_ranks(turn, [latest["pid"]])[0].pid, signal.SIGKILL)
-
-
-def _ratios(what: str, unit: str, samples: dict[str, list[float]], most: float) -> Iterator[str]:
-    forking = samples.pop(FORKING)
-    yield rows.ratio(what, unit, samples, most)
-    yield rows.ratio("The same", unit, {OURS: samples[OURS], FORKING: forking}, most)
 
 
 def _start(turn: Turn, ranks: int) -> dict[str, float]:

@@ -4,7 +4,15 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-HEADER = "| What | Ours | Beside | Result | Target | Met |\n| --- | --- | --- | --- | --- | --- |"
+from benchmarks.lab import FORKING, OURS, STOCK, TORCHRUN
+
+_COLUMNS = (OURS, STOCK, TORCHRUN, FORKING)
+
+HEADER = (
+    "| What | Ours | Stock | torchrun | Forking torchrun | Other | Result | Target | Met |\n"
+    + "| --- " * 9
+    + "|"
+)
 
 Samples = dict[str, dict[str, list[float]]]  # by what is measured, then by contender
 
@@ -23,25 +31,39 @@ def figure(values: Sequence[float], unit: str) -> str:
     return f"{middle} {unit}".strip() + (f" ({low} to {high})" if low != high else "")
 
 
-def row(what: str, ours: str, beside: str, result: str, target: str, is_met: bool | None) -> str:
+def row(
+    what: str, figures: Mapping[str, str], result: str = "", target: str = "", is_met: bool | None = None
+) -> str:
+    """`figures` is by contender. Those that have no column of their own share one."""
+    others = "; ".join(f"{name} {text}" for name, text in figures.items() if name not in _COLUMNS)
     verdict = {True: "yes", False: "**no**", None: ""}[is_met]
-    return f"| {what} | {ours} | {beside} | {result} | {target} | {verdict} |"
+    cells = [what, *(figures.get(name, "") for name in _COLUMNS), others, result, target, verdict]
+    return f"| {' | '.join(cells)} |"
 
 
-def ratio(what: str, unit: str, samples: Mapping[str, Sequence[float]], most: float | None) -> str:
-    """Our median over that of the best of the others."""
-    peers = {name: values for name, values in samples.items() if name != "ours"}
-    share = statistics.median(samples["ours"]) / min(map(statistics.median, peers.values()))
-    beside = "; ".join(f"{name} {figure(values, unit)}" for name, values in peers.items())
-    target, is_met = ("", None) if most is None else (f"at most {most:g}", share <= most)
-    return row(what, figure(samples["ours"], unit), beside, f"{share:#.3g}", target, is_met)
+def figures(samples: Mapping[str, Sequence[float]], unit: str) -> dict[str, str]:
+    return {name: figure(values, unit) for name, values in samples.items()}
+
+
+def ratio(
+    what: str, unit: str, samples: Mapping[str, Sequence[float]], most: Mapping[str, float | None]
+) -> str:
+    """Our median over those of the peers in `most`, which has the target beside each."""
+    shares = {peer: statistics.median(samples[OURS]) / statistics.median(samples[peer]) for peer in most}
+    targets = {peer: bound for peer, bound in most.items() if bound is not None}
+    return row(
+        what,
+        figures(samples, unit),
+        "; ".join(f"{share:#.3g} of {peer}" for peer, share in shares.items()),
+        "at most " + "; ".join(f"{bound:g}" for bound in targets.values()) if targets else "",
+        all(shares[peer] <= bound for peer, bound in targets.items()) if targets else None,
+    )
 
 
 def bounded(what: str, unit: str, samples: Mapping[str, Sequence[float]], most: float) -> str:
     """Our median against a bound of its own, with the others beside it."""
-    beside = "; ".join(f"{name} {figure(values, unit)}" for name, values in samples.items() if name != "ours")
-    is_met = statistics.median(samples["ours"]) <= most
-    return row(what, figure(samples["ours"], unit), beside, "", f"at most {most:g} {unit}".strip(), is_met)
+    is_met = statistics.median(samples[OURS]) <= most
+    return row(what, figures(samples, unit), "", f"at most {most:g} {unit}".strip(), is_met)
 
 
 def _number(value: float) -> str:

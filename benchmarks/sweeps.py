@@ -22,8 +22,8 @@ def submit(lab: Lab, runs: int) -> Iterator[str]:
             return {"time": seconds, "bytes": written / 1e6}
 
     samples = rows.in_turns(runs, [OURS, STOCK], measure)
-    yield rows.ratio("Submitting 1,000 runs: the launcher's own time", "s", samples["time"], 0.25)
-    yield rows.ratio("Submitting 1,000 runs: written", "MB", samples["bytes"], 0.25)
+    yield rows.ratio("Submitting 1,000 runs: the launcher's own time", "s", samples["time"], {STOCK: 0.25})
+    yield rows.ratio("Submitting 1,000 runs: written", "MB", samples["bytes"], {STOCK: 0.25})
 
 
 def short_runs(lab: Lab, runs: int) -> Iterator[str]:
@@ -41,5 +41,5 @@ def short_runs(lab: Lab, runs: int) -> Iterator[str]:
             return {"CPU": done["cpu_s"] - turn.cpu_at_start, "wall": done["at"] - turn.began}
 
     samples = rows.in_turns(runs, [OURS, STOCK], measure)
-    yield rows.ratio("100 short runs, in one job against 100 jobs: CPU", "s", samples["CPU"], 0.12)
-    yield rows.ratio("100 short runs: wall", "s", samples["wall"], None)
+    yield rows.ratio("100 short runs, in one job against 100 jobs: CPU", "s", samples["CPU"], {STOCK: 0.12})
+    yield rows.ratio("100 short runs: wall", "s", samples["wall"], {STOCK: None})
