@@ -182,7 +182,11 @@ def resume(
     with detach.quietly(sweep_state):
         await_stops(sweep_state, {view.index for view in choose(views, given.ranges, pairs)})
         views = choose(sweep_state.look(about_all=True), given.ranges, pairs)
-        wanted = [view for view in views if not only_failed or view.state == "failed" or view.is_unsubmitted]
+        wanted = [
+            view
+            for view in views
+            if not only_failed or view.state == "failed" or view.is_unsubmitted or view.is_halted
+        ]
         if groups := replan(submitter, wanted, request):
             submitter.submit(groups)
         else:

@@ -56,6 +56,13 @@ INSTANTIATE_LAUNCHER = Internal(
     ("config",),
     is_optional=True,
 )
+INSTANTIATE_SWEEPER = Internal(
+    "hydra.core.plugins",
+    "Plugins.instantiate_sweeper",
+    "presets that still have the Optuna sweeper's _target_",
+    ("config",),
+    is_optional=True,
+)
 RESOLVERS = Internal(
     "omegaconf.basecontainer", "BaseContainer._resolvers", "the resolvers of Hydra's callbacks"
 )

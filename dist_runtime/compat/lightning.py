@@ -77,12 +77,13 @@ def adapt_on_import(layout: Layout) -> None:
 
 def fit_arguments(given: dict[str, Any], layout: Layout) -> dict[str, Any]:
     """Fill in what the app has left open, and refuse what it says against the layout."""
-    devices, nodes = given.get("devices", "auto"), given.get("num_nodes", layout.nodes)
+    devices, nodes = given.get("devices", "auto"), given.get("num_nodes", 1)
     is_open = devices in _ALL_DEVICES
-    if nodes != layout.nodes or not (is_open or _count(devices) == layout.ranks_per_node):
+    # 1 is Lightning's default, which LightningCLI and hydra-zen pass on.
+    if nodes not in (1, layout.nodes) or not (is_open or _count(devices) == layout.ranks_per_node):
         said = ", ".join(f"{name}={given[name]!r}" for name in ("devices", "num_nodes") if name in given)
         raise _disagreement(f"Lightning is given {said}", layout.nodes, layout.ranks_per_node)
-    fitted = {**given, "num_nodes": nodes, "devices": layout.ranks_per_node if is_open else devices}
+    fitted = {**given, "num_nodes": layout.nodes, "devices": layout.ranks_per_node if is_open else devices}
     accelerator = given.get("accelerator", "auto")
     if layout.device == "cpu" and accelerator == "auto" and layout.world_size > 1:
         fitted["accelerator"] = "cpu"

@@ -101,7 +101,7 @@ class Resumption:
         is_new_start = callback._start_from is not None and not is_in_place
         if is_foreign and is_in_place:
             self.is_in_anothers_folder = bool(link.current()) or self.checkpoint.is_relative_to(str(saved_by))
-        if is_new_start or are_changed_on_purpose() or (is_foreign and is_in_place and earlier is not None):
+        if is_new_start or are_changed_on_purpose() or (self.is_in_anothers_folder and earlier is not None):
             self._loading.enter_context(self.built.outlasting(earlier))
         elif is_in_place:
             self.built.warn_of_changes(earlier or {})
@@ -197,6 +197,7 @@ class FrameworkLoop:
 
     def _check_start(self, steps: list[int]) -> None:
         directory, how_to_resume = self.manager.directory, self._framework.how_to_resume
+        self.manager.occupy()  # first, or the drafts that are swept up could be a live run's
         newest, damage = directory.newest_whole(trusted_step=steps[0])
         if len(set(steps)) > 1:
             raise CheckpointError(f"the ranks start at steps {sorted(set(steps))}. {how_to_resume}")

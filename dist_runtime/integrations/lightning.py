@@ -73,11 +73,8 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
             self._fit = _Fit(trainer, self)
 
     def on_fit_start(self, trainer: Any, pl_module: object) -> None:
-        if self._fit is not None:  # the optimizers are built, and not yet restored
-            schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-            self._fit.loop.resumption = _callback.Resumption(
-                self, trainer.ckpt_path, trainer.optimizers, schedulers
-            )
+        if self._fit is not None:
+            self._fit.note_settings(trainer.ckpt_path)
 
     def on_train_start(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None and self._fit.loop.resumption is not None:
@@ -86,6 +83,12 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
     def on_train_end(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None:
             self._fit.manager.finish(trainer.global_step)
+
+    def on_validation_end(self, trainer: Any, pl_module: object) -> None:
+        if self._fit is None:  # within `fit` they are passed on as they are logged
+            _callback.pass_on(trainer.callback_metrics, trainer.global_step)
+
+    on_test_end = on_validation_end
 
     def on_load_checkpoint(self, trainer: object, pl_module: object, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None:
@@ -122,7 +125,7 @@ class _Fit:
     how_to_resume = "Pass ckpt_path=callback.latest() to fit()"
 
     def __init__(self, trainer: Any, callback: ResumeCallback) -> None:
-        self._trainer, self._feed = trainer, Feed(trainer)
+        self._trainer, self._callback, self._feed = trainer, callback, Feed(trainer)
         self.loop = _callback.FrameworkLoop(callback, self, trainer.strategy.root_device)
         self.manager = self.loop.manager
         self._epoch: int | None = None  # of the last batch
@@ -159,6 +162,13 @@ class _Fit:
         }
         return tracing.Observation(state, self._epoch)
 
+    def note_settings(self, ckpt_path: str | None) -> None:
+        """Call it once the optimizers are built, and before they are restored."""
+        schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
+        self.loop.resumption = _callback.Resumption(
+            self._callback, ckpt_path, self._trainer.optimizers, schedulers
+        )
+
     def after_batch(self) -> None:
         if self._sums:
             _lightning_logs.add_sums(self._trainer, self._sums)
@@ -180,6 +190,8 @@ class _Fit:
         self.patches.callback(delattr, owner, name)
 
     def _load(self, load: Callable[..., object], path: str, **options: object) -> object:
+        if self._trainer.strategy.restore_checkpoint_after_setup:  # as with FSDP: the path is known only now
+            self.note_settings(path)
         # torch's safe loader refuses a DictConfig among the hyperparameters, and this file is our own.
         if _callback.is_sealed(path) and "weights_only" in options:  # Lightning uses it from 2.6 on
             options["weights_only"] = False

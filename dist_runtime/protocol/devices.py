@@ -80,7 +80,7 @@ def of_slot(env: Mapping[str, str], layout: Layout, slots: Slots, slot: int) -> 
     if not layout.gpus_per_node:
         return {}
     # To the job, each share of its GPUs is what a rank's are to a run.
-    shares = Layout(1, 1, slots.count // slots.per_gpu, layout.gpus_per_node, layout.device, None)
+    shares = Layout(1, 1, slots.shares, layout.gpus_per_node, layout.device, None)
     is_rocm = os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl")
     return narrowed(env, shares, slots.share_of(slot), is_rocm=is_rocm)
 

@@ -25,8 +25,8 @@ def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
 
     Args:
         metrics: Numbers or 0-d tensors, by name.
-        step: By default the steps that a `Checkpointer` or `should_stop` has counted, or else the call's
-        number.
+        step: By default the steps that a `Checkpointer` or `should_stop` has counted, or else the
+            call's number.
     """
     global _log
     if _log is None or _log.run.identity is not hydra_run.identity():
@@ -68,7 +68,8 @@ class _RunLog:
         is_plain = _PLAIN.issuperset(map(type, values.values()))
         if not is_plain:
             values = {name: _as_number(name, value) for name, value in values.items()}
-        at = self.run.total if self.run.members else progress.own.step
+        # A fork's steps are not in the total before its own first.
+        at = (self.run.total or progress.own.step or 0) if self.run.members else progress.own.step
         is_counted = step is None and at is None
         if step is None:
             step = self._calls if at is None else at

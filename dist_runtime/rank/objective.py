@@ -63,5 +63,5 @@ def check(supervisor: link.Link, search: Search, returned: object) -> None:
         names = ", ".join(difflib.get_close_matches(search.metric, logged, n=10, cutoff=0)) or "nothing"
         raise ObjectiveError(
             f"The trial has not logged hydra.sweeper.metric={search.metric}. It has logged {names}. Give "
-            "that name to log_metrics, or set the key to one that is logged."
+            "that name to log_metrics, or begin a new search with the key set to one that is logged."
         )

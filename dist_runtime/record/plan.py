@@ -97,21 +97,26 @@ class Slots(Struct, frozen=True):
     count: int = 1
     per_gpu: int = 1
 
+    @property
+    def shares(self) -> int:
+        """Into how many parts the job's GPUs are divided."""
+        return -(-self.count // self.per_gpu)
+
     def gpus(self, layout: Layout) -> int:
         """The job's GPUs per node, for runs of this layout."""
-        return self.count // self.per_gpu * layout.gpus_per_node
+        return self.shares * layout.gpus_per_node
 
     def share_of(self, slot: int) -> int:
         """The number of the slot's share of the GPUs. Slots take turns, so that a few runs spread out."""
-        return slot % (self.count // self.per_gpu)
+        return slot % self.shares
 
     def place_of(self, slot: int) -> int:
         """The slot's place if they are ordered by their GPUs, as their CPUs should be."""
-        return self.share_of(slot) * self.per_gpu + self.on_gpus_of(slot).index(slot)
+        return sorted(range(self.count), key=self.share_of).index(slot)
 
     def on_gpus_of(self, slot: int) -> range:
         """The slots that have the same GPUs as this one."""
-        return range(self.share_of(slot), self.count, self.count // self.per_gpu)
+        return range(self.share_of(slot), self.count, self.shares)
 
 
 class Policy(Struct, frozen=True):

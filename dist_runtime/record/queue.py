@@ -84,12 +84,13 @@ class QueueRecord:
             return files.read_if_present(self.path / _HALTED, str) or ""
         return "its queue has been halted"
 
-    def hand_back(self, batch: int) -> None:
-        """Note that a job of this batch was lost to a limit of the site's, so that another is submitted."""
+    def hand_back(self) -> None:
+        """Note that a job was lost to a limit of the site's, so that another is submitted."""
+        batch = max(self.sweep_record.numbers("batches"), default=0)
         files.write_bytes(self.path / f"{_HANDED_BACK}{batch}", b"")
 
     def handed_back_by(self) -> int:
-        """The last batch to have been handed back, or -1."""
+        """The sweep's newest batch at the last `hand_back`, or -1."""
         return max(_numbers(self.path, _HANDED_BACK), default=-1)
 
 
@@ -138,19 +139,24 @@ class Claimer:
             left_by.drop(index)
             if is_won:
                 return self._by_index[index]
+        if not self._next:  # or it would win each finished run from a life that is over
+            self._skip_claimed()
         while self._next < len(self._runs):
             run = self._runs[self._next]
             is_won = self._try(run.index)
             self._next += 1
             if is_won:
                 return run
-            places = range(len(self._runs))
-            self._next = bisect.bisect(places, False, self._next, key=lambda at: not self._is_claimed(at))
+            self._skip_claimed()
         return None
 
     def drop(self, run: Run) -> None:
         """Forget a run whose end is on record."""
         self._own.drop(run.index)
+
+    def _skip_claimed(self) -> None:
+        places = range(len(self._runs))
+        self._next = bisect.bisect(places, False, self._next, key=lambda at: not self._is_claimed(at))
 
     def _try(self, index: int) -> bool:
         if index in self._claimed:

@@ -84,6 +84,7 @@ def _suggest(trial: Any, dimensions: Sequence[Dimension]) -> Any:
 
 
 def _import_optuna() -> Any:
+    logging.getLogger("alembic").setLevel(logging.WARNING)  # it lists its plugins as Optuna imports it
     import optuna
 
     optuna.logging.set_verbosity(logging.WARNING)

@@ -15,7 +15,7 @@ from dist_runtime.sweep import overrides
 
 def changed(run: Run, changes: Sequence[str], output_dir: Path) -> Run:
     """The run with these overrides in place of its own. Raises UsageError for one that could not work."""
-    texts = {text.partition("=")[0].lstrip("+~"): text for text in run.overrides}
+    texts = list(run.overrides)
     for text in changes:
         override = overrides.parse(text)
         key = override.get_key_element()
@@ -24,12 +24,13 @@ def changed(run: Run, changes: Sequence[str], output_dir: Path) -> Run:
                 f"--set cannot take {text}. Give one value for a key of the app's own. A launcher key goes "
                 "without --set, and more values go to the app's command with hydra.launcher.extend=true."
             )
-        if text.startswith("~") or key not in texts:
+        places = [place for place, each in enumerate(texts) if each.partition("=")[0].lstrip("+~") == key]
+        if text.startswith("~") or not places:
             _check_known(text, key, output_dir)
-            texts[key] = text
+            texts = [*(each for place, each in enumerate(texts) if place not in places), text]
         else:  # a key that the run has added must be added still
-            texts[key] = texts[key].partition(key)[0].lstrip("~") + text.lstrip("+")
-    return replace(run, overrides=list(texts.values()), changes=[*run.changes, *changes])
+            texts[places[-1]] = texts[places[-1]].partition(key)[0].lstrip("~") + text.lstrip("+")
+    return replace(run, overrides=texts, changes=[*run.changes, *changes])
 
 
 def _check_known(text: str, key: str, output_dir: Path) -> None:

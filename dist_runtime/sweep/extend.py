@@ -89,6 +89,11 @@ class Extension(NewSweep):
             )
         self._planned, self._new = [], []
         next_index = max((view.index for view in views), default=-1) + 1
+        # A run that `resume --set` has changed still stands for the point at which it began.
+        first_form = self._sweep_state.first_form_of
+        views = [
+            dataclasses.replace(view, run=first_form(view)) if view.run.changes else view for view in views
+        ]
         for point, view in zip(points, match(views, points, self._handed_over), strict=True):
             if view is None:
                 self._new.append(planned := self.planner.plan(point, next_index + len(self._new)))

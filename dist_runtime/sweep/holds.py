@@ -52,7 +52,7 @@ class Releaser:
         log.warning("SLURM will not start job %s again, so another takes its place", job_id)
         with contextlib.suppress(OSError, Unreachable):
             if queue := runs[0].queue:
-                queue.record.hand_back(batch.number)
+                queue.record.hand_back()
             for view in [] if queue else runs:
                 status = view.status or RunStatus(FORMAT, "pending", view.plan, job_id, job_id, [])
                 self._record.run(view.index).write_status(

@@ -99,7 +99,7 @@ class SweepLauncher:
     def search(self, arguments: Sequence[str]) -> None:
         """Submit the whole of a search, given the command's overrides, and wait for it."""
         keys: Any = OmegaConf.to_container(self._hydra.sweeper, resolve=True)
-        asked = search_keys.parse_search(keys, arguments)
+        asked = search_keys.parse_search(keys, arguments, self._hydra.launcher.runs_at_once)
         if self._scratch is not None:
             self._check_resume([*space.by_number(asked.search, 0).overrides, *asked.fixed], self._scratch)
         self._runs.plan_trials(asked)

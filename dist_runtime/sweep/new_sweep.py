@@ -18,7 +18,6 @@ from dist_runtime.sweep import detach
 from dist_runtime.sweep.plan import app_capture, code_files, code_snapshot, output_dirs, trials
 from dist_runtime.sweep.plan.planner import PlannedRun, Planner, group_by_keys
 from dist_runtime.sweep.plan.search_keys import Asked
-from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.submit import dry_run, submitter
 from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.system import files
@@ -52,6 +51,10 @@ class NewSweep:
 
     def plan(self, points: Sequence[Sequence[str]], first_index: int) -> list[PlannedRun]:
         """A run for each list of overrides."""
+        if self._code is not None:  # another command may have extended the sweep since the last call
+            first_index = max(
+                [first_index, *(view.index + 1 for view in self._sweep_state.look(asking=False))]
+            )
         self._new = [self.planner.plan(each, index) for index, each in enumerate(points, start=first_index)]
         return self._new
 
@@ -72,8 +75,7 @@ class NewSweep:
         """Submit what has been planned. False if it must be planned again, and nothing is submitted."""
         groups = group_by_keys(self._new, self._search)
         self._run_folders = output_dirs.check_run_folders(self._sweep, groups, self._run_folders)
-        self.commit(groups)
-        return True
+        return self._commit(groups, self._sweep_state.next_plan)
 
     def rehearse(self) -> None:
         """Show and check what has been planned."""
@@ -83,15 +85,18 @@ class NewSweep:
         print(f"Code: {listing.summary}")
         dry_run.rehearse(self.planner, self._submitter.target, groups, listing.code, folders)
 
-    def commit(self, groups: list[Group]) -> list[RunState]:
-        """Check everything, then write the record, then submit."""
+    def commit(self, groups: list[Group]) -> None:
+        """Submit runs into a record that no other process adds to."""
+        self._commit(groups, max(self._record.numbers("plans"), default=-1) + 1)
+
+    def _commit(self, groups: list[Group], number: int) -> bool:
+        """Check everything, then write the plan, then submit. False if another has taken its number."""
         submitter.check(self._submitter.target, groups, Code([]), ask_scheduler=len(groups) > 1)
         try:
             code = self._code or self._create_record()
-            number = max(self._record.numbers("plans"), default=-1) + 1
-            while not self._record.add_plan(Plan(number, time.time(), code, groups)):
-                number += 1  # `resume` has just written one
-            return self._submitter.submit(groups)
+            if is_ours := self._record.add_plan(Plan(number, time.time(), code, groups)):
+                self._submitter.submit(groups)
+            return is_ours
         except UsageError:
             if self._record.numbers("batches") and self._code:
                 log.warning("%s", detach.farewell(self._sweep_state))

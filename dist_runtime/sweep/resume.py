@@ -89,6 +89,12 @@ def replan(submitter: Submitter, views: list[RunState], request: Request) -> lis
 def _with_changes(
     sweep_state: SweepState, sweep: Sweep, view: RunState, texts: Sequence[str], plan: int
 ) -> RunState:
+    searched = {each.key.lstrip("+") for each in sweep_state.search.space} if sweep_state.search else set()
+    if keys := searched & {overrides.parse(text).get_key_element() for text in texts}:
+        raise UsageError(
+            f"--set cannot change {min(keys)}, since the search would credit the result to the trial's "
+            "point. To go on with another value, give the trial's folder to a new run as start_from."
+        )
     run = changes.changed(view.run, texts, sweep_state.record.output_dir(sweep, view.run, view.first_job_id))
     return dataclasses.replace(view, run=replace(run, changed_in=plan))
 

@@ -37,7 +37,7 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
     def look(asking: bool = False) -> tuple[list[RunState], list[RunState]]:
         everything = sweep_state.look(asking=asking)
         views = [view for view in everything if indices is None or view.index in indices]
-        screen.show(views)
+        screen.show(views, best.summary(sweep_state.search, everything))
         return everything, views
 
     with _Screen(sweep_state) as screen:
@@ -52,7 +52,8 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
             sweep_state.scheduler.pause(meanwhile=look)
     if not screen.has_table:
         log.info(
-            "%s", "\n".join(filter(None, [display.counts(views), best.summary(sweep_state.search, views)]))
+            "%s",
+            "\n".join(filter(None, [display.counts(views), best.summary(sweep_state.search, everything)])),
         )
     return views
 
@@ -62,7 +63,7 @@ class _Screen(contextlib.ExitStack):
 
     def __init__(self, sweep_state: SweepState) -> None:
         super().__init__()
-        self._sweep_state, self._console, self._live = sweep_state, Console(), None
+        self._console, self._live = Console(), None
         # A local run that is alone has the terminal to itself, and tells of its own restarts.
         is_ours = not sweep_state.is_local or any(batch.logs for batch, _ in sweep_state.batches.values())
         self.has_table = is_ours and self._console.is_terminal and sys.stdout.isatty()
@@ -71,7 +72,7 @@ class _Screen(contextlib.ExitStack):
         self._events = EventLog(tells_routine=not self.has_table, tells_restarts=is_ours)
         self._counted, self._counts = time.monotonic(), ""
 
-    def show(self, views: list[RunState]) -> None:
+    def show(self, views: list[RunState], footer: str) -> None:
         for level, text in self._events.since_last(views):
             if self._live:
                 self._console.print(
@@ -80,15 +81,8 @@ class _Screen(contextlib.ExitStack):
             else:
                 log.log(level, "%s", text)
         if self._live:
-            self._live.update(
-                make_table(
-                    views,
-                    max(5, self._console.height - 7),
-                    self._console.width,
-                    best.summary(self._sweep_state.search, views),
-                ),
-                refresh=True,
-            )
+            rows = max(5, self._console.height - 7)
+            self._live.update(make_table(views, rows, self._console.width, footer), refresh=True)
         elif len(views) > MANY_RUNS and time.monotonic() - self._counted > _COUNTS_EVERY_S:
             self._counted, before, self._counts = time.monotonic(), self._counts, display.counts(views)
             if self._counts != before:

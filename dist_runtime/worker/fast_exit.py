@@ -12,6 +12,10 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
 
 _LEFT_STANDING = {"torch", "torchgen", "sympy", "mpmath", "numpy", "networkx"}
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
@@ -33,13 +37,19 @@ def native_libraries() -> set[str]:
 
 
 def skip_c_handlers_if_only_torchs() -> None:
-    """Have this process skip C's exit handlers if it ends with no library that the app has brought."""
+    """Have this process skip C's exit handlers if the app has neither loaded a library nor used ctypes."""
+    opened = []
+
+    def note(open_library: Callable[..., None], library: object, args: Any, kwargs: Any) -> None:
+        opened.append(library)
+        open_library(*args, **kwargs)
 
     def at_exit() -> None:
-        if native_libraries() <= own_libraries:
+        if not opened and native_libraries() <= own_libraries:
             skip_c_handlers()
 
     if "LD_PRELOAD" not in os.environ:  # a profiler or a sanitizer writes its report in such a handler
+        wrapt.wrap_function_wrapper(ctypes.CDLL, "__init__", note)
         atexit.register(at_exit)
 
 

@@ -76,7 +76,7 @@ def _reporting(task: Task, outcome: Outcome) -> Task:
 def _call(task: Task, config: Any) -> Any:
     """Call the task function. Raises Interrupted if it has left early because it was asked to."""
     from dist_runtime.rank import metric_log, objective
-    from dist_runtime.rank.checkpoint import trainings
+    from dist_runtime.rank.checkpoint import occupancy, trainings
 
     value = None
     try:
@@ -98,8 +98,9 @@ def _call(task: Task, config: Any) -> Any:
         supervisor.send(Terminated())
         raise Interrupted
     if supervisor.assignment.run.check is None:
-        trainings.current().warn_of_unsaved_steps()
+        trainings.current().warn_of_last_steps()
     metric_log.flush()  # whoever sees that the run has completed finds its last metrics
+    occupancy.leave()  # and may use its folder
     if supervisor.assignment.search is not None and supervisor.assignment.rank == 0:
         objective.check(supervisor, supervisor.assignment.search, value)
     return value

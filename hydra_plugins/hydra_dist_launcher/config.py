@@ -25,7 +25,7 @@ class DistSearchConf:
     _recursive_: bool = False  # a sampler's `_target_` only names it
     params: dict[str, Any] | None = None
     n_trials: int = 20
-    n_jobs: int = 2
+    n_jobs: int | None = None
     direction: Any = "minimize"
     metric: str | None = None
     sampler: Any = "tpe"
@@ -44,4 +44,5 @@ ConfigStore.instance().store(
 for _name, _node in (("dist_slurm", DistSlurmConf), ("dist_local", DistLocalConf)):
     ConfigStore.instance().store(group="hydra/launcher", name=_name, node=_node, provider="dist_launcher")
 
-hydra_presets.retarget({node.__name__: node._target_ for node in (DistSlurmConf, DistLocalConf)})
+hydra_presets.retarget("launcher", {node.__name__: node._target_ for node in (DistSlurmConf, DistLocalConf)})
+hydra_presets.retarget("sweeper", {DistSearchConf.__name__: DistSearchConf._target_})

@@ -115,7 +115,7 @@ def test_what_the_partition_never_grants_is_named(own_cluster):
     assert "You can leave" not in refusal
     assert "will never start" in project.sweep("wait=false timeout_min=1531").succeeds()
     assert "cancel them and then resume" in project.cli("resume", "timeout_min=5").succeeds()
-    assert "The app's own overrides cannot change" in project.cli("resume", "x=5").fails()
+    assert "write --set x=5" in project.cli("resume", "x=5").fails()
 
 
 def test_optuna_with_failed_killed_and_requeued_trials(lab, cluster):

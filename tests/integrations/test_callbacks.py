@@ -145,7 +145,9 @@ def test_a_fork_has_its_own_learning_rate_and_what_the_trainer_logs_is_passed_on
         if framework == "lightning":
             from support import lightning_training
 
-            lightning_training.train(lr=rate, every_steps=8, **options)
+            lightning_training.train(
+                lr=rate, every_steps=8, restores_late=True, validates_after=True, **options
+            )
         else:
             from support import transformers_training
 
@@ -162,3 +164,4 @@ def test_a_fork_has_its_own_learning_rate_and_what_the_trainer_logs_is_passed_on
     assert min(source) < 8 < min(forked)
     assert forked == pytest.approx({step: 3 * rate for step, rate in source.items() if step > 8})
     assert saved_steps(tmp_path / "source/checkpoints") == [8]
+    assert ("afterwards" in load_results(tmp_path / "fork")[0]) == (framework == "lightning")

@@ -57,7 +57,7 @@ def test_trainer_and_fabric_run_on_the_launchers_ranks_or_say_why_not(cluster):
                     return str(error)
 
             report(
-                trains=[fit(), fit(pytorch_lightning, devices=2), fit(strategy="ddp_spawn", plugins=SLURMEnvironment())],
+                trains=[fit(num_nodes=1), fit(pytorch_lightning, devices=2), fit(strategy="ddp_spawn", plugins=SLURMEnvironment())],
                 tests_alone=fit(how="test", devices=1, num_nodes=1),
                 fabric=fabric(),
                 refused=[

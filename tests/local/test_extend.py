@@ -25,6 +25,20 @@ def test_two_at_once_run_each_new_point_once_with_todays_code(project):
     assert runs[0]["code"] == runs[1]["code"] != runs[2]["code"]
 
 
+def test_a_sweeper_that_is_still_at_work_numbers_its_runs_after_the_added_ones(project):
+    project.app("report(x=cfg.x)\nif cfg.x == 0: wait_for_file('go')\nreturn cfg.x")
+    first = project.sweep(NO_TORCH, "x=0,1", "hydra.sweeper.max_batch_size=1")
+    project.await_reports(1)
+    project.sweep(EXTEND, "x=5").succeeds()
+    project.write("go", "")
+    first.succeeds()
+    assert [(run["overrides"], run["result"]) for run in project.runs()] == [
+        ([f"x={x}"], x) for x in (0, 5, 1)
+    ]
+    project.cli("resume", "sweep", "0", "--set", "x=9", "--wait").succeeds()
+    assert "has 2 of these points, and lacks 0" in project.sweep(EXTEND, "x=0,1").succeeds()
+
+
 def test_cancel_on_a_copy_leaves_the_original_alone(project):
     project.app("report(); wait_for_file('go')")
     sweep = project.sweep(NO_TORCH)

@@ -54,7 +54,8 @@ def test_a_search_is_cancelled_resumed_and_extended_with_tpe(project):
         "report(x=cfg.x, number=HydraConfig.get().job.num); HydraConfig.get().job.num < 4 or wait_for_file('go'); return cfg.x"
     )
     space, sampler = "x=interval(0,1)", "hydra.sweeper.sampler={n_startup_trials:3}"
-    sweep = search(project, "n_trials=8 n_jobs=2", space, sampler)
+    left_in = "hydra.sweeper._target_=hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper"
+    sweep = search(project, "n_trials=8", space, sampler, left_in)
     project.await_reports(6)
     status = json.loads(project.cli("status", "--json").succeeds())
     assert (status["search"]["n_trials"], status["search"]["best"]["index"] < 4) == (8, True)
@@ -62,6 +63,7 @@ def test_a_search_is_cancelled_resumed_and_extended_with_tpe(project):
     sweep.succeeds()
     assert project.states() == ["completed"] * 4 + ["cancelled"] * 4
     project.write("go", "")
+    assert "--set cannot change x" in project.cli("resume", "0", "--set", "x=2").fails()
     project.cli("resume").succeeds()
     extending = f"{NO_TORCH} extend=true"
     assert (

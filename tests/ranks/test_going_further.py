@@ -30,6 +30,7 @@ SCHEDULERS = {
         [2],
     ),
     "lambda": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: step / 10),
+    "linear decay": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps),
 }
 
 
@@ -78,6 +79,66 @@ def test_a_fork_goes_on_with_the_settings_that_its_app_has(tmp_path, kind):
     forked, _ = train(tmp_path / "fork", start_from=tmp_path / "source", **new)
     assert forked == train(tmp_path / "unbroken", **new)[0][4:]
     assert (contents(tmp_path / "source"), saved_steps(tmp_path / "fork/checkpoints")) == (before, [8])
+
+
+def test_only_a_longer_lambda_schedule_takes_effect_at_once(tmp_path):
+    train(tmp_path / "source", steps=4, kind="linear decay")
+    forked, _ = train(tmp_path / "fork", start_from=tmp_path / "source", steps=8, kind="linear decay")
+    assert forked[0][0] == 0.05
+
+
+def test_a_new_peak_scales_a_warmed_up_rate_beside_a_plateau_and_amsgrad_is_named(tmp_path):
+    def run(steps, options, **settings):
+        optimizer = torch.optim.Adam(counter().parameters(), **settings)
+        state = {
+            "optimizer": optimizer,
+            "warm-up": lr_scheduler.LambdaLR(optimizer, lambda at: min(1, at / 2)),
+        }
+        for _ in Checkpointer(
+            state | {"plateau": lr_scheduler.ReduceLROnPlateau(optimizer)}, **options
+        ).steps(steps):
+            rate = optimizer.param_groups[0]["lr"]
+            state["warm-up"].step()
+        return rate
+
+    (tmp_path / "fork").mkdir()
+    values_of(1, tmp_path, lambda: run(4, {}, lr=0.1))
+    (ending,) = run_ranks(
+        1, tmp_path / "fork", lambda: run(5, {"start_from": tmp_path}, lr=0.001, amsgrad=True)
+    )
+    assert (ending.value, "optimizer.0.amsgrad=True" in str(ending.log)) == (pytest.approx(0.001), True)
+
+
+@pytest.mark.parametrize("place", ["first/checkpoints", "fixed"])
+def test_what_training_has_changed_before_a_checkpointer_began_is_no_change_of_the_users(tmp_path, place):
+    def run(steps):
+        optimizer = torch.optim.SGD(counter().parameters(), lr=0.1)
+        scheduler = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3)
+        checkpoints = Checkpointer(
+            {"optimizer": optimizer, "scheduler": scheduler}, directory=tmp_path / place
+        )
+        for _ in range(checkpoints.restore() if steps > 2 else 0, steps):
+            optimizer.step()
+            scheduler.step()
+            checkpoints.step()
+        checkpoints.save()
+        return optimizer.param_groups[0]["lr"]
+
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+    values_of(1, tmp_path / "first", lambda: run(2))
+    assert values_of(1, tmp_path / "second", lambda: run(5)) == [pytest.approx(0.1)]
+
+
+def test_a_named_save_does_not_replace_another_runs(tmp_path):
+    def run():
+        (checkpoints := Checkpointer({}, directory=tmp_path / "first/checkpoints")).restore()
+        checkpoints.save(name="best")
+
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+    values_of(1, tmp_path / "first", run)
+    assert "pass it as start_from" in str(run_ranks(1, tmp_path / "second", run)[0].error)
 
 
 def test_a_checkpoint_of_an_earlier_release_forks_too(tmp_path):
@@ -155,20 +216,21 @@ def test_a_second_live_run_on_one_directory_is_stopped(tmp_path):
     (tmp_path / "go").touch()
     running.join()
     assert os.listdir(tmp_path / "shared") == ["step-000000001"]
+    assert not list(tmp_path.glob(".shared.*"))
 
 
 @pytest.mark.parametrize("is_alive", [True, False])
 def test_a_writer_on_another_node_counts_only_while_it_touches_its_file(tmp_path, is_alive):
     def occupy():
         occupancy.TOUCH_EVERY_S = 0.2
-        (path := tmp_path / ".writer-0").write_text(
+        (path := tmp_path / ".saves.writer-0").write_text(
             json.dumps({"run": "other", "host": "far", "pid": 1, "since": 0})
         )
         if is_alive:
             occupancy._own[tmp_path / "theirs"] = path
             threading.Thread(target=occupancy._keep_touching, daemon=True).start()
             occupancy.backoff.tries = lambda _, tries=occupancy.backoff.tries: tries(60)
-        occupancy.occupy(tmp_path)
+        occupancy.occupy(tmp_path / "saves")
 
     (ending,) = run_ranks(1, tmp_path, occupy)
     assert ("from process 1 on far" in str(ending.error)) == is_alive

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dist_runtime import Checkpointer, init
-from dist_runtime.rank.checkpoint import integrity, restoring
+from dist_runtime.rank.checkpoint import integrity, reader
 from support.ranks import run_ranks, values_of
 from support.training import counter, saved_steps
 
@@ -77,7 +77,7 @@ def test_a_passing_error_is_read_again_and_a_lasting_one_is_raised(tmp_path, num
 @pytest.mark.parametrize("edit", [dict, without_checksums])
 def test_an_error_in_our_own_code_renames_nothing(tmp_path, edit):
     def resume():
-        restoring.FileSystemReader.read_data = lambda *_: {}["a bug"]
+        reader.FileSystemReader.read_data = lambda *_: {}["a bug"]
         train(2)
 
     values_of(1, tmp_path, lambda: train(2))

@@ -43,6 +43,8 @@ def train(
     stream=False,
     lr=0.01,
     trainer=(),
+    restores_late=False,
+    validates_after=False,
     **options,
 ):
     """Returns a digest of the final weights and learning rate. `on_step(step)` comes in each batch."""
@@ -92,5 +94,11 @@ def train(
         "enable_model_summary": False,
     }
     fitter = pl.Trainer(**{"max_epochs": EPOCHS, "callbacks": [resume, *callbacks], **quiet, **dict(trainer)})
+    if restores_late:
+        late = {"restore_checkpoint_after_setup": True}  # as FSDPStrategy does
+        fitter.strategy.__class__ = type("Late", (type(fitter.strategy),), late)
     fitter.fit(model, ckpt_path=resume.latest())
+    if validates_after:
+        model.validation_step = lambda *_: model.log("afterwards", 1.0)
+        fitter.validate(model, verbose=False)
     return digest(*model.state_dict().values(), torch.tensor(fitter.optimizers[0].param_groups[0]["lr"]))

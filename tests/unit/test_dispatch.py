@@ -166,6 +166,51 @@ def test_a_killed_supervisor_leaves_every_attempt_closed(tmp_path):
     assert job.calls == [("carry_on", ["node0"], True)]
 
 
+def test_a_packed_job_whose_leader_has_raised_is_requeued(tmp_path):
+    job, state = Job(tmp_path), AttemptState(1)
+    job.fill()
+    state.lose("node0", "raised OSError")
+    assert JobController(job.context).take_over(state, is_last=False) == os.EX_TEMPFAIL
+    assert [call[0] for call in job.calls] == ["carry_on"]
+
+
+def test_a_run_that_has_waited_for_room_does_not_start_just_before_the_time_limit(tmp_path):
+    job = Job(tmp_path, runs=2, views=[JobView("running", deadline=time.time() + 119)] * 3)
+    job.fill()
+    assert (job.end(0, fails("was killed", "memory")), job.end(1, finishes)) == ({1: 1}, {})
+    assert (job.controller.leave(), job.status(0).state) == (os.EX_TEMPFAIL, "pending")
+
+
+def test_a_life_that_was_taken_for_dead_leaves_its_runs_to_be_found(tmp_path):
+    cut_off = Job(tmp_path, runs=2, job_id="7_1")
+    cut_off.fill()
+    cut_off.context.record.claim_closing(cut_off.context.job.task.life)
+    cut_off.end(1, finishes)
+    assert cut_off.context.record.held() == [0, 1]
+
+
+def test_the_aftermath_of_a_life_that_has_ended_touches_no_run(tmp_path):
+    job = Job(tmp_path, slots=1)
+    job.context.job.next_job = AtLimit("QOSMaxSubmitJobPerUserLimit")
+    job.fill()
+    job.end(0, stops)
+    job.controller.leave()
+    other = Job(tmp_path, slots=1, job_id="7_1")
+    other.fill()
+    other.end(0, finishes)
+    aftermath.close(job.context, "1", "")
+    assert job.status(0).state == "completed"
+
+
+def test_a_job_whose_srun_always_fails_ends_with_its_first_run(tmp_path):
+    for restarts in range(10):
+        context = make_queue_context(tmp_path, runs=6, slots=2, restarts=restarts)
+        aftermath.close(context, "1", "srun: error: something new")
+        if not context.job.calls:
+            break
+    assert restarts == 3
+
+
 def test_a_job_that_cannot_start_is_not_requeued_for_each_run(tmp_path):
     context = make_queue_context(tmp_path, runs=6, slots=2)
     assert (aftermath.close(context, "255", "srun: unrecognized option '--nope'"), context.job.calls) == (
@@ -218,3 +263,9 @@ def test_cancelling_ends_the_jobs_only_with_the_last_run(tmp_path, sweep):
     states(sweep, j7_0="RUNNING", j7_1="PENDING")
     assert (cancel_runs(sweep, range(2, 6)), sweep.scheduler.cancelled) == ([2, 3, 4, 5], [])
     assert (cancel_runs(sweep, range(6)), sweep.scheduler.cancelled) == ([0, 1], ["7_0", "7_1"])
+
+
+def test_a_cancelled_run_of_a_dead_job_is_cancelled_while_others_go_on(tmp_path, sweep):
+    Job(tmp_path).fill()
+    sweep.record.run(0).cancel(0)
+    assert states(sweep, j7_0="FAILED", j7_1="RUNNING") == ["cancelled"] + ["pending"] * 5

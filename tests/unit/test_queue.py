@@ -82,6 +82,7 @@ def test_a_claim_takes_few_looks_however_many_runs_are_gone(tmp_path, monkeypatc
     looks, readlink = [], os.readlink
     monkeypatch.setattr(os, "readlink", lambda path: looks.append(path) or readlink(path))
     claimer = Claimer(queue, runs, "2-0")
+    claimer.succeed(["1-0"])
     assert claimer.claim().index == 9_990
     assert len(looks) < 20
     looks.clear()

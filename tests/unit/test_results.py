@@ -80,6 +80,8 @@ def test_set_replaces_an_override_and_refuses_a_key_that_the_config_lacks(tmp_pa
     (tmp_path / ".hydra/hydra.yaml").write_text("hydra: {runtime: {choices: {data: small}}}")
     run = changes.changed(GRID[0].run, ["seed=7", "model.width=4", "data=large", "+new=1"], tmp_path)
     assert run.overrides == ["lr=1e-3", "+seed=7", "model.width=4", "data=large", "+new=1"]
+    swapped = views_with("~db +db=x")[0].run
+    assert changes.changed(swapped, ["lr=2", "db=y"], tmp_path).overrides == ["~db", "+db=y", "lr=2"]
     for text, words in (
         ("model.widht=4", "Did you mean model.width"),
         ("lr=1,2", "extend=true"),

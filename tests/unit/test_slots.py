@@ -107,3 +107,12 @@ def test_a_cores_threads_go_to_one_slot(tmp_path):
         (folder / "physical_package_id").write_text(str(cpu % 4 // 2))
         (folder / "core_id").write_text(str(cpu % 2))
     assert numa.divide(range(8), 2, tmp_path) == [[0, 4, 1, 5], [2, 6, 3, 7]]
+
+
+@pytest.mark.parametrize(("gpus", "n_jobs", "loads"), [(2, 3, [2, 1]), (8, 4, [1] * 4), (2, 9, [2, 2])])
+def test_a_local_search_has_its_trials_at_once_and_spreads_them_over_the_gpus(gpus, n_jobs, loads):
+    settings = settings_of({"gpus_per_node": 1, "runs_per_gpu": 2})
+    shape = layout.plan_layout(settings)
+    found = slots.for_a_search_here(settings, shape, shape, gpus=gpus, cpus=8, n_jobs=n_jobs)
+    assert [len(found.on_gpus_of(slot)) for slot in range(found.gpus(shape))] == loads
+    assert sorted(map(found.place_of, range(found.count))) == list(range(sum(loads)))

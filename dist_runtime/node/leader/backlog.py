@@ -120,7 +120,7 @@ class QueueBacklog(Backlog):
 
     def remove(self, writer: StatusWriter) -> None:
         super().remove(writer)
-        if not writer.trouble:
+        if not writer.trouble and self._may_write():  # else its end is not on record
             self._claimer.drop(writer.run)
         if self._searcher and (reason := self._searcher.note_end(writer.status)):
             log.error("No further trial is started: %s", reason)
@@ -129,7 +129,7 @@ class QueueBacklog(Backlog):
 
     def hand_back(self, reason: str) -> None:
         self.write_all(reason=reason)
-        disk.insist(lambda: self._queue.hand_back(self._life.batch))
+        disk.insist(self._queue.hand_back)
 
     def pass_on(self, successor: str) -> bool:
         super().pass_on(successor)
@@ -144,6 +144,8 @@ class QueueBacklog(Backlog):
             self._record.write(replace(self._life, ended=self._life.ended or time.time()))
 
     def _first_writers(self) -> list[StatusWriter]:
+        if self._life.ended is not None:  # other jobs may have its runs by now
+            return []
         return list(filter(None, map(self._writer, self._claimer.held())))
 
     def _claim(self, is_idle: bool) -> StatusWriter | None:
@@ -178,8 +180,12 @@ class QueueBacklog(Backlog):
         if writer is None or not writer.is_ours or writer.is_cancelled():
             return None
         writer.record.sweep_up()
-        if self._searcher:
-            self._searcher.give_point(writer)
+        try:
+            if self._searcher:
+                self._searcher.give_point(writer)
+        except files.DamagedRecord as error:
+            writer.write(state="failed", reason=str(error))
+            return None
         return writer
 
     def _writer(self, run: Run) -> StatusWriter | None:

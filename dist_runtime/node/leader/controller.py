@@ -141,6 +141,8 @@ class JobController:
         for writer in under_way or self.writers[:1]:
             writer.recall(state)
             self.close_attempt(writer, state)
+        if "retire slot" in self._departure.steps:  # with no leader, no slot is left
+            self._departure.steps.add("requeue")
         status = self.leave() if self.is_leaving else None
         return os.EX_TEMPFAIL if status is None else status
 
@@ -150,7 +152,8 @@ class JobController:
         """What the job does after this attempt, and the nodes that it should keep off."""
         ended, is_shared = writer.attempts[-1], self._context.queue is not None
         # A job that cannot start at all would fail one of the queue's runs in each life.
-        is_hopeless = not state.has_supervisors and ended.failure and ended.failure.kind == "setup"
+        has_not_started = ended.failure is not None and ended.failure.kind in ("setup", "rendezvous")
+        is_hopeless = has_not_started and not (state.has_supervisors or goes_on)
         step = restart_policy.what_follows_for_job(
             state,
             ended,

@@ -1,16 +1,18 @@
 """Which run goes into which of a job's slots."""
 
+import math
 import statistics
 import time
 from collections.abc import Mapping
-from functools import cached_property
 
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader import crowding
 from dist_runtime.node.leader.backlog import Backlog
 from dist_runtime.node.leader.status_writer import StatusWriter
+from dist_runtime.scheduler.interface import JobView
 
 _WORTH_A_START_S = 60  # for a run that goes on from its checkpoint
+_ASK_EVERY_S = 60  # for the time limit, until SLURM has answered
 
 Placed = Mapping[int, StatusWriter]  # by slot
 
@@ -21,12 +23,14 @@ class Dispatcher:
     def __init__(self, context: JobContext, backlog: Backlog) -> None:
         self._context, self._backlog, self._slots = context, backlog, context.batch.slots
         self._retired: set[int] = set()
-        self._started: set[StatusWriter] = set()
+        self._started: set[StatusWriter] = set()  # and restarted at once, however late it is
+        self._has_assigned = False
+        self._view, self._asked_at = JobView("unknown"), -math.inf
         self._lengths_s: list[float] = []  # of the attempts that have completed, as far as a start is worth
 
     def assign(self, busy: Placed) -> Placed:
         """The runs to start now."""
-        placed, is_first = dict(busy), not self._started
+        placed, is_first = dict(busy), not self._has_assigned
         may_start = is_first or self._has_time()
         may_claim = may_start
         for slot in range(self._slots.count):
@@ -42,6 +46,7 @@ class Dispatcher:
                 if writer not in self._started:
                     writer.starts_late = not is_first
                     self._started.add(writer)
+        self._has_assigned |= bool(placed)
         return {slot: writer for slot, writer in placed.items() if slot not in busy}
 
     def note_end(self, slot: int, writer: StatusWriter, *, is_slot_sound: bool) -> None:
@@ -52,10 +57,13 @@ class Dispatcher:
             self._lengths_s.append(min(length_s, _WORTH_A_START_S) if last.can_resume else length_s)
         if not is_slot_sound:
             self._retired.update(self._slots.on_gpus_of(slot))
+        if self._slots.count > 1 and (not is_slot_sound or crowding.ran_short_of(last)):
+            self._started.discard(writer)  # it may wait for hours, and then starts like any other
 
     def reset(self) -> None:
         """Try every slot again, as a job does that has started anew."""
         self._retired.clear()
+        self._has_assigned = False
 
     def _held(self, slot: int, placed: Placed, may_start: bool, *, needing_room: bool) -> StatusWriter | None:
         for writer in list(self._backlog.writers):
@@ -81,11 +89,11 @@ class Dispatcher:
 
     def _has_time(self) -> bool:
         """Whether a run that starts now gets somewhere before the time limit's warning."""
-        if self._context.queue is None or self._deadline is None:
+        if self._context.queue is None:
+            return True
+        if self._view.phase == "unknown" and time.monotonic() - self._asked_at > _ASK_EVERY_S:
+            self._asked_at, self._view = time.monotonic(), self._context.job.view()
+        if self._view.deadline is None:
             return True
         needed_s = statistics.median(self._lengths_s[-100:] or [0])
-        return time.time() + needed_s < self._deadline - self._context.batch.policy.signal_delay_s
-
-    @cached_property
-    def _deadline(self) -> float | None:
-        return self._context.job.view().deadline
+        return time.time() + needed_s < self._view.deadline - self._context.batch.policy.signal_delay_s

@@ -1,6 +1,7 @@
 """A job's part in a search: drawing each trial that it claims, stopping bad ones, and noting the best."""
 
 import contextlib
+import itertools
 import logging
 import os
 import select
@@ -36,7 +37,7 @@ class Searcher:
 
     def __init__(self, context: JobContext, search: Search, runs: Sequence[Run]) -> None:
         self._context, self._search, self._record = context, search, context.sweep_record
-        self._first = [run.index for run in runs[: max(_LEAST_FAILURES, search.n_jobs)]]
+        self._runs, self._enough = runs, min(len(runs), max(_LEAST_FAILURES, search.n_jobs))
         self._trials, self._reading = Trials(self._record, search), threading.Lock()
         self._sampler: subprocess.Popen[bytes] | None = None
 
@@ -89,9 +90,22 @@ class Searcher:
             logged = (metrics.read_latest(self._record.run(trial.index).metrics_file) for trial in trials)
             if not any(self._search.metric in latest for latest in logged):
                 return f"the search has stopped. {failure.exception.message}"
-        if {trial.index for trial in trials if trial.state == "failed"}.issuperset(self._first):
-            return f"the search has stopped, since its first {len(self._first)} trials failed: {cause}"
+        if self._have_first_failed():
+            return f"the search has stopped, since its first {self._enough} trials failed: {cause}"
         return ""
+
+    def _have_first_failed(self) -> bool:
+        """Cancelled trials do not count, nor does a failure from before `resume`."""
+        plan = self._context.batch.plan
+        records = (self._record.run(run.index) for run in self._runs)
+        first = itertools.islice((each for each in records if not each.is_cancelled(plan)), self._enough)
+        with contextlib.suppress(files.DamagedRecord):
+            ends = [record.read_status() for record in first]
+            return (
+                sum(end is not None and (end.plan, end.state) == (plan, "failed") for end in ends)
+                == self._enough
+            )
+        return False
 
     def _ask(self, index: int) -> Point | None:
         self.warm_up()

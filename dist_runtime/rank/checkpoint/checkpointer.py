@@ -39,8 +39,7 @@ class Checkpointer:
         per_rank: The names of modules and optimizers that differ by rank, such as pipeline stages.
         background: Whether periodic saves are written while training goes on. By default, if memory allows.
         start_from: Another run's folder, its `checkpoints` or one checkpoint, to go on from while this run
-        has
-            none of its own. It is only read, and optimizer settings that the app has changed take effect.
+            has none of its own. It is only read, and optimizer settings that the app has changed take effect.
     """
 
     def __init__(
@@ -66,9 +65,7 @@ class Checkpointer:
         self._given = runtime.output_dir / "checkpoints" if directory is None else Path(directory).absolute()
         self._is_own_folder = directory is None
         self._start_from = Path(start_from).absolute() if start_from else None
-        self._inherited: Restored | None = (
-            None  # from another run, in the folder that this one will write into
-        )
+        self._inherited: Restored | None = None  # another run's, in the folder that this one writes into
         self._manager = CheckpointManager(
             options,
             tracing.folder_for(self._given),
@@ -91,7 +88,7 @@ class Checkpointer:
         if self._is_own_folder and manager.collective.rank == 0:  # in another's, a save may be under way
             manager.directory.sweep_up()
         if not self._has_begun:
-            self._state.note_as_built()
+            self._state.note_as_built(may_be_trained=manager.run.has_trained_part_of(self._training))
         self._restored = restored = self._load()
         if restored is not None:
             self._steps = restored.step
@@ -169,6 +166,7 @@ class Checkpointer:
         first = self._steps
         self._take_over_folder(is_done=first >= n)
         self._manager.expect(n)
+        self._training.steps_asked = n
         if self._restored is not None and 0 < self._restored.step == first <= n:
             # Again, as the app may have drawn from it since, such as by building another model.
             self._apply_random_state(self._restored)
@@ -262,7 +260,7 @@ class Checkpointer:
                     "it holds checkpoints already. Call restore() first, to go on from them"
                 )
 
-        self._state.note_as_built()
+        self._state.note_as_built(may_be_trained=True)
         self._manager.begin(self._steps, refuse_checkpoints)
         self._has_begun = True
 

@@ -60,6 +60,17 @@ class CheckpointDirectory:
                 f"another run has saved {later[0].name} there. Give each run its own directory"
             )
 
+    def refuse_others(self, run: Path) -> None:
+        """Raise CheckpointError if the folder lies in another run's, and holds a checkpoint of that run."""
+        for path in self.newest_first():
+            with contextlib.suppress(Damaged):
+                owner = integrity.read_manifest(path).run
+                if owner and path.is_relative_to(owner) and not path.is_relative_to(run):
+                    raise CheckpointError(
+                        f"it would replace the checkpoint of the run in {owner}. To begin from that run and "
+                        "leave it alone, pass it as start_from, and not as directory"
+                    )
+
     def name_for(self, step: int) -> Path:
         """Where a checkpoint of this step goes. A second one gets a new name, as replacing is not atomic."""
         serial = max((number + 1 for at, number in map(_order, self.newest_first()) if at == step), default=0)

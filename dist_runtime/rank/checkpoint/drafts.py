@@ -52,7 +52,9 @@ class Draft:
 
     def seal(self, written: list[Written]) -> Path:
         """Add the files that rank 0 writes last. Returns the name that the checkpoint will have."""
-        if self.keep is not None:
+        if self.keep is None:
+            self.directory.refuse_others(hydra_run.output_dir())
+        else:
             self.directory.refuse_later(self.step)
         self.save.complete(self.path)
         manifest = self._describe(written)

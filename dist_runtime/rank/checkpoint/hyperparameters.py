@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from dist_runtime.rank import link, warnings
 
@@ -25,6 +25,9 @@ Values = dict[str, Any]  # numbers and texts, by paths such as optimizer.0.lr
 SEED = "the seed"
 
 _COUNTERS = {"last_epoch", "_last_lr", "_step_count", "_get_lr_called_within_step", "_is_initial"}
+# An optimizer's settings that must suit its loaded state: those that choose an algorithm, and the others.
+_VARIANTS = ("amsgrad", "centered")
+_NO_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", *_VARIANTS}
 _DEEPEST, _LONGEST = 4, 64
 
 
@@ -46,7 +49,11 @@ class Hyperparameters:
     ) -> None:
         self._optimizers, self._schedulers = optimizers, schedulers
         self._ours = self._read()
-        self.values = self._ours | dict(_flatten("", others))
+        variants = {
+            name: [{key: group[key] for key in _VARIANTS if key in group} for group in each.param_groups]
+            for name, each in optimizers.items()
+        }
+        self.values = self._ours | dict([*_flatten("", others), *_flatten("", variants)])
         if torch.initial_seed() < 2**32:  # a larger one was drawn at random
             self.values[SEED] = torch.initial_seed()
 
@@ -61,6 +68,7 @@ class Hyperparameters:
         """
         if earlier is not None and not self.changed_since(earlier):
             yield
+            self._follow_lambdas()
             return
         groups = {name: list(map(_settings_of, each.param_groups)) for name, each in self._optimizers.items()}
         states = {name: copy.deepcopy(each.state_dict()) for name, each in self._schedulers.items()}
@@ -70,6 +78,7 @@ class Hyperparameters:
         for name, optimizer in self._optimizers.items():
             its_states = {key: states[key] for key in states if _drives(self._schedulers[key], optimizer)}
             self._apply(name, groups[name], its_states, {path: earlier[path] for path in changed})
+        self._follow_lambdas()
         if taken := sorted(changed & self._ours.keys()):
             log.info("Going on with %s", self._describe(taken, earlier))
         if undone := sorted(changed - self._ours.keys()):
@@ -85,6 +94,15 @@ class Hyperparameters:
                 f"The app has changed {', '.join(undone[:5])} since its checkpoint, whose values stay. To go "
                 "on with new ones, use start_from= in a new run, or `dist-sweep resume --set`."
             )
+
+    def _follow_lambdas(self) -> None:
+        """Take each LambdaLR's rate from its function, in which no change can be seen."""
+        for optimizer in self._optimizers.values():
+            match [each for each in self._schedulers.values() if _drives(each, optimizer)]:
+                case [LambdaLR() as scheduler]:
+                    parts = optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas
+                    for group, base, factor in zip(*parts, strict=False):
+                        _set(group, "lr", float(base * factor(scheduler.last_epoch)))
 
     def _read(self) -> Values:
         found = {name: list(map(_settings_of, each.param_groups)) for name, each in self._optimizers.items()}
@@ -116,6 +134,9 @@ class Hyperparameters:
                 before = earlier.get(f"{name}.{number}.{key}")
                 is_decayed = key == "lr" and before and float(group[key]) != before
                 _set(group, key, settings[key] * float(group[key]) / before if is_decayed else settings[key])
+            first_lr = earlier.get(f"{name}.{number}.initial_lr")
+            if first_lr and not is_changed(f"{name}.{number}.lr"):  # a warm-up begins at 0 whatever its peak
+                _set(group, "lr", float(group["lr"]) * settings["initial_lr"] / first_lr)
         touches_schedule = any(
             map(is_changed, [*states, *(f"{name}.{at}.initial_lr" for at in range(len(built)))])
         )
@@ -162,18 +183,7 @@ def _drives(scheduler: Any, optimizer: Optimizer) -> bool:
 
 
 def _settings_of(group: Mapping[str, Any]) -> Values:
-    """A group's settings, without those that choose an implementation and so must suit the loaded state."""
-    left_out = (
-        "params",
-        "param_names",
-        "fused",
-        "foreach",
-        "capturable",
-        "differentiable",
-        "amsgrad",
-        "centered",
-    )
-    kept = {key: value for key, value in group.items() if key not in left_out}
+    kept = {key: value for key, value in group.items() if key not in _NO_SETTINGS}
     return {key: value.item() if _is_scalar(value) else value for key, value in kept.items()}
 
 
@@ -193,7 +203,7 @@ def _is_scalar(value: object) -> bool:
 def _flatten(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if _is_scalar(value):
         yield path, value.item()
-    elif isinstance(value, bool | str):
+    elif isinstance(value, bool | str | None):
         yield path, value
     elif isinstance(value, int | float):
         yield path, float(value)  # so that 1 and 1.0 are one setting

@@ -1,6 +1,7 @@
 """Keeping two live runs from saving into one folder, where each would prune and resume the other's steps.
 
-A run that writes there keeps a small file fresh. There are no locks, since the folder may be on NFS.
+A run that writes there keeps a small file fresh: beside the folder, since apps list what is in it. There are
+no locks, since the folder may be on NFS.
 """
 
 import atexit
@@ -21,8 +22,6 @@ from dist_runtime.system import backoff, files, processes
 
 TOUCH_EVERY_S = 10.0
 
-_PREFIX = ".writer-"
-
 
 class _Writer(Struct, frozen=True):
     run: str
@@ -32,7 +31,6 @@ class _Writer(Struct, frozen=True):
 
 
 _own: dict[Path, Path] = {}  # this process's file, by folder
-_made: list[Path] = []
 _has_ended = threading.Event()
 
 
@@ -41,13 +39,13 @@ def occupy(folder: Path) -> None:
     if folder in _own:
         return
     ours = _Writer(str(hydra_run.output_dir()), socket.gethostname(), os.getpid(), time.time())
-    path = folder / f"{_PREFIX}{uuid.uuid4().hex[:12]}"
+    above, prefix = folder.resolve().parent, f".{folder.resolve().name[:200]}.writer-"
+    path = above / f"{prefix}{uuid.uuid4().hex[:12]}"
     try:
-        _made.extend([] if folder.exists() else [folder])
-        folder.mkdir(parents=True, exist_ok=True)
+        above.mkdir(parents=True, exist_ok=True)
         path.write_bytes(files.encode(ours))  # before looking, so that of two at once one sees the other
         others = [
-            folder / name for name in files.names_in(folder) if name.startswith(_PREFIX) and name != path.name
+            above / name for name in files.names_in(above) if name.startswith(prefix) and name != path.name
         ]
         rival = next(filter(None, (_if_alive(other, ours) for other in others)), None)
     except OSError:  # a save will say what is wrong with the folder
@@ -99,12 +97,12 @@ def _keep_touching() -> None:
 
 
 @atexit.register
-def _leave() -> None:
+def leave() -> None:
+    """Note that this process saves nowhere any more."""
     _has_ended.set()
-    for remove in (*(path.unlink for path in _own.values()), *(folder.rmdir for folder in _made)):
+    for path in _own.values():
         with contextlib.suppress(OSError):
-            remove()
+            path.unlink()
 
 
 os.register_at_fork(after_in_child=_own.clear)
-os.register_at_fork(after_in_child=_made.clear)

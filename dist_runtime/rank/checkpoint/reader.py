@@ -14,8 +14,8 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank import hydra_run, warnings
-from dist_runtime.rank.checkpoint import hidden, integrity, randomness, serialisation, trainings
+from dist_runtime.rank import hydra_run, link, warnings
+from dist_runtime.rank.checkpoint import hidden, integrity, randomness, serialisation
 from dist_runtime.rank.checkpoint.entries import LOOSE, Entries
 from dist_runtime.rank.checkpoint.hyperparameters import SEED, are_changed_on_purpose
 from dist_runtime.rank.checkpoint.integrity import Damaged
@@ -88,14 +88,24 @@ class Reader:
         is_of_this_run = self._manifest.run == str(run) or self._path.is_relative_to(run)
         loop, earlier, built = self._part("loop"), self._part("hyperparameters"), state.hyperparameters
         random_state = loop["random"] if self._is_same_world else None
-        takes_changes = is_new_start or are_changed_on_purpose() or not (is_of_this_run or earlier is None)
+        is_in_its_runs_folder = (
+            self._path.is_relative_to(self._manifest.run)
+            if self._manifest.run
+            else (self._path.parents[1] / ".hydra").exists()
+        )
+        # Without our launchers, one run may be started again and again with a fixed `directory`.
+        is_inherited = (
+            not is_of_this_run and earlier is not None and (is_in_its_runs_folder or link.current())
+        )
+        is_changed, is_doubtful = is_inherited or are_changed_on_purpose(), loop.get("began_trained", False)
+        takes_changes = is_new_start or (is_changed and not is_doubtful)
         if takes_changes and random_state and SEED in built.changed_since(earlier or {}):
             random_state = randomness.capture(state.own_devices)
-        elif (
-            not takes_changes and len(trainings.current().members) == 1
-        ):  # else an earlier one may have trained
+        elif not takes_changes and (is_changed or not is_doubtful):
             built.warn_of_changes(earlier or {})
-        with built.outlasting(earlier) if takes_changes else contextlib.nullcontext():
+        with (
+            built.outlasting(None if is_doubtful else earlier) if takes_changes else contextlib.nullcontext()
+        ):
             left = self._load_all(state, loop["place"])
         return Restored(
             step=self._manifest.step,
@@ -105,9 +115,7 @@ class Reader:
             saved_at=loop.get("saved_at", 0),
             is_saved_by_hand=loop.get("by_hand", self._manifest.step == 0),
             is_of_this_run=is_of_this_run and not is_new_start,
-            is_in_its_runs_folder=self._path.is_relative_to(self._manifest.run)
-            if self._manifest.run
-            else (self._path.parents[1] / ".hydra").exists(),
+            is_in_its_runs_folder=is_in_its_runs_folder,
             left_weights_behind=not self._is_same_world
             and (bool(self._differing) or any(entries.own[name].has_weights for name in left)),
         )

@@ -37,12 +37,13 @@ class LoopState:
         self.own_devices = runtime.devices
         self.structure: Structure
         self.hyperparameters: Hyperparameters
-        self.is_saved_by_hand = False
+        self.is_saved_by_hand = self._may_be_trained = False
         self._buffer = HostBuffer()
         hidden.watch(runtime.world_size)
 
-    def note_as_built(self) -> None:
-        """Note the entries' shapes and settings, before any checkpoint is loaded or step taken."""
+    def note_as_built(self, *, may_be_trained: bool) -> None:
+        """Note the entries' shapes and settings, before any checkpoint is loaded."""
+        self._may_be_trained = may_be_trained
         own = self.entries.own
         schedulers = {name: each.value for name, each in own.items() if is_scheduler(each.value)}
         others = {
@@ -95,6 +96,7 @@ class LoopState:
             "saved_at": time.time(),
             "modes": self.entries.modes(),
             "by_hand": self.is_saved_by_hand,
+            "began_trained": self._may_be_trained,  # so the hyperparameters may not be as the app builds them
         }
         gpus = sum(device.type == "cuda" for device in self.devices)
         return replace(taken, extras=extras, loop=serialise(loop), gpus_per_rank=gpus)

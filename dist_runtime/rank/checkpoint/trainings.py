@@ -31,6 +31,7 @@ class Training:
     objects: frozenset[int] = frozenset()  # the ids of what it saves
     step: int = 0
     saved_step: int = 0
+    steps_asked: int | None = None  # by the last loop over steps()
     counted: int = 0  # of its steps, in the run's total
     began_at: int = _NEVER
     stepped_at: int = _NEVER
@@ -81,6 +82,10 @@ class Trainings:
         above = (each for each in self.members if each.folder == training.folder.parent)
         return any(set(each.entries or ()) == set(training.entries or ()) for each in above)
 
+    def has_trained_part_of(self, training: Training) -> bool:
+        """Whether another training has taken steps with some of this one's objects."""
+        return any(each.step and not each.objects.isdisjoint(training.objects) for each in self.members)
+
     def predecessor(self, training: Training, folder: Path) -> Training | None:
         """Another training of this run that has begun in this folder."""
         others = (each for each in self.members if each is not training and each.has_begun)
@@ -124,14 +129,19 @@ class Trainings:
         self._newest_restored = max(self._newest_restored, (self.turns.calls, saved_at))
         return is_newest
 
-    def warn_of_unsaved_steps(self) -> None:
-        """Call it when the run has completed."""
+    def warn_of_last_steps(self) -> None:
+        """Warn if a run that has completed has not saved its last step, or is past what it asked for."""
         for each in self.members:
             if each.entries and each.step > each.saved_step:
                 warnings.warn(
                     "The run has completed, but no checkpoint holds the last steps of "
                     f"{sorted(each.entries)}. Loop over Checkpointer.steps() or epochs() to their end, or "
                     "call save() after the loop."
+                )
+            if each.steps_asked is not None and each.step > each.steps_asked and not each.has_stepped:
+                warnings.warn(
+                    f"The run asks for {each.steps_asked} steps in all, but its checkpoint is of step "
+                    f"{each.step}, so that is the step of its result. Steps count from the first run's start."
                 )
 
 

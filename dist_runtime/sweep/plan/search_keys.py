@@ -51,8 +51,10 @@ class Asked:
     has_seed: bool  # the user has set it
 
 
-def parse_search(given: Mapping[str, Any], arguments: Sequence[str]) -> Asked:
+def parse_search(given: Mapping[str, Any], arguments: Sequence[str], runs_at_once: object = 1) -> Asked:
     """Check the sweeper's keys, with the command's overrides. Raises UsageError."""
+    if given.get("n_jobs") is None and str(runs_at_once).isdecimal():
+        given = {**given, "n_jobs": max(_Keys().n_jobs, int(str(runs_at_once)))}
     keys, options = _parse_keys(given)
     texts = [*(f"{key}={_as_text(value)}" for key, value in (keys.params or {}).items()), *arguments]
     parsed = {each.get_key_element().lstrip("+~"): each for each in map(overrides.parse, texts)}.values()

@@ -76,17 +76,16 @@ def for_a_search_here(
 ) -> Slots:
     """`on_this_machine` for a search: `n_jobs` slots, as far as the GPUs and any `runs_at_once` allow."""
     if settings.runs_at_once == 1:
-        per_gpu = settings.runs_per_gpu
-        room = (
-            gpus // fitted.gpus_per_node * per_gpu if fitted.gpus_per_node else MAX_SLOTS // per_gpu * per_gpu
+        per_gpu, shares = (
+            settings.runs_per_gpu,
+            gpus // fitted.gpus_per_node if fitted.gpus_per_node else n_jobs,
         )
-        settings = dataclasses.replace(settings, runs_at_once=min(room, -(-n_jobs // per_gpu) * per_gpu))
-        asked = in_one_task(asked)
-    most = on_this_machine(settings, asked, fitted, gpus=gpus, cpus=cpus, runs=n_jobs)
-    if n_jobs >= most.count:
-        return most
-    per_gpu = -(-n_jobs // (most.count // most.per_gpu))  # the fewest that leave no trial waiting
-    return Slots(n_jobs // per_gpu * per_gpu, per_gpu)
+        most = min(shares, n_jobs, MAX_SLOTS // per_gpu) * per_gpu
+        settings, asked = dataclasses.replace(settings, runs_at_once=most), in_one_task(asked)
+    room = on_this_machine(settings, asked, fitted, gpus=gpus, cpus=cpus, runs=n_jobs)
+    if n_jobs >= room.count:
+        return room
+    return Slots(n_jobs, -(-n_jobs // room.shares))  # the fewest on a GPU that leave no trial waiting
 
 
 def of_whole_job(settings: Settings, layout: Layout, slots: Slots) -> tuple[Settings, Layout]:
@@ -109,7 +108,11 @@ def describe(layout: Layout, slots: Slots) -> str:
     """The slots in words, as in "8 runs at once on 4 GPUs, 2 on each"."""
     text = f"{count_of(slots.count, 'run')} at once"
     if gpus := slots.gpus(layout):
-        text += f" on {count_of(gpus, 'GPU')}" + (f", {slots.per_gpu} on each" if slots.per_gpu > 1 else "")
+        text += f" on {count_of(gpus, 'GPU')}" + (
+            f", {'up to ' * bool(slots.count % slots.per_gpu)}{slots.per_gpu} on each"
+            if slots.per_gpu > 1
+            else ""
+        )
     if layout.cpus_per_task:
         text += f", with {count_of(layout.cpus_per_task * slots.count, 'CPU')}"
     return text
@@ -161,7 +164,7 @@ def _times(amount: str | None, times: int) -> str | None:
 
 def _gres_times(entry: str, slots: Slots) -> str:
     is_gpu = re.match(r"(gres[/:])?gpu(:|$)", entry.strip()) is not None
-    times = slots.count // slots.per_gpu if is_gpu else slots.count
+    times = slots.shares if is_gpu else slots.count
     if counted := _COUNTED.fullmatch(entry):
         return f"{counted[1]}{int(counted[2]) * times}{counted[3]}"
     return f"{entry}:{times}" if is_gpu else entry

@@ -39,8 +39,9 @@ def continued(asked: Asked, earlier: Search | None, views: list[RunState]) -> As
     unchanged = (view.run.overrides for view in views if not view.run.changes)
     fixed = [text for text in next(unchanged, asked.fixed) if overrides.as_texts([text]).keys() - searched]
     differing = [name for name in Search.__struct_fields__ if getattr(search, name) != getattr(earlier, name)]
-    differing += ["set of overrides"] * (overrides.point(fixed) != overrides.point(asked.fixed))
-    if found := [name.replace("_", " ") for name in differing if name != "n_jobs"]:
+    found = [name.replace("_", " ") for name in differing if name != "n_jobs"]
+    found += sorted(f"value of {key}" for key, _ in overrides.point(fixed) ^ overrides.point(asked.fixed))
+    if found:
         raise UsageError(
             f"The sweep's search has another {found[0]}, so its trials would not compare with these. "
             "Change only n_trials, n_jobs and launcher keys, or give the search a new folder."

@@ -17,7 +17,6 @@ from dist_runtime.sweep.plan.planner import PlannedRun
 from dist_runtime.sweep.plan.validation import parse_settings
 from dist_runtime.sweep.resume_check.verdict import Outcome
 from dist_runtime.sweep.status import display
-from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.sweep.watch import watch
@@ -34,7 +33,7 @@ class CheckRuns:
     """
 
     def __init__(
-        self, planned: PlannedRun, submitter: Submitter, commit: Callable[[list[Group]], list[RunState]]
+        self, planned: PlannedRun, submitter: Submitter, commit: Callable[[list[Group]], None]
     ) -> None:
         self._planned, self._submitter, self._commit = planned, submitter, commit
         self._record = submitter.sweep_state.record

@@ -67,7 +67,7 @@ class EventLog:
                 yield logging.WARNING, f"{text} ({last.secondary_failures})"
             else:
                 yield logging.INFO, text
-        elif view.queue and view.reason and view.reason == view.queue.why_halted:
+        elif view.is_halted:
             if self._is_new(view.reason):
                 yield logging.ERROR, f"and those after it are not started: {view.reason}"
         elif not view.is_live:

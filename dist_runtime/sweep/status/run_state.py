@@ -23,11 +23,11 @@ class RunState:
     status: RunStatus | None = None
     metrics: Values = field(default_factory=dict)  # the latest of each
     is_damaged: bool = False
+    is_cancel_asked: bool = False
     is_held: bool = False  # by an accident that a release may get past
     is_stuck: bool = False  # its job has run before, and only a new one will run again
-    queue: QueueJobs | None = (
-        None  # if any job of a queue may do it; `job_id` is then the one that has or might
-    )
+    # If any job of a queue may do it. `job_id` is then the one that has it or might.
+    queue: QueueJobs | None = None
 
     @property
     def index(self) -> int:
@@ -36,6 +36,11 @@ class RunState:
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether it is a trial that was not started, since its search has given up."""
+        return self.queue is not None and bool(self.reason) and self.reason == self.queue.why_halted
 
     @property
     def is_unsubmitted(self) -> bool:

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from dist_runtime.record import metrics
 from dist_runtime.record.folder import RunRecord, SweepRecord
-from dist_runtime.record.plan import Author, Batch, Group, Plan, Submission
+from dist_runtime.record.plan import Author, Batch, Group, Plan, Run, Submission
 from dist_runtime.record.queue import QueueRecord
 from dist_runtime.record.search import Point, Search
 from dist_runtime.scheduler import backends
@@ -48,6 +48,7 @@ class SweepState:
         self.queue: dict[str, Queued] | None = None  # as last seen; None if the scheduler did not answer
         self._groups: dict[tuple[int, int], int] = {}  # each run's place in each of its plans
         self._queues: dict[tuple[int, int], QueueJobs] = {}  # by plan and group
+        self._plan_numbers: set[int] = set()
         self._has_search = False
         self._points: dict[int, Point] = {}
         self._asked_about: set[str] = set()
@@ -64,6 +65,17 @@ class SweepState:
             (group.search for _, plan in sorted(self.plans.items(), reverse=True) for group in plan.groups),
             None,
         )
+
+    @property
+    def next_plan(self) -> int:
+        """The number after those of the plans that were there at the last look, damaged ones too."""
+        return max(self._plan_numbers, default=-1) + 1
+
+    def first_form_of(self, view: RunState) -> Run:
+        """The run as it was first planned, before any `resume --set`."""
+        number = min(plan for plan in self.plans if (plan, view.index) in self._groups)
+        runs = self.plans[number].groups[self._groups[number, view.index]].runs
+        return next(run for run in runs if run.index == view.index)
 
     def group_of(self, view: RunState) -> Group:
         return self.plans[view.plan].groups[self.place_of(view)]
@@ -114,16 +126,13 @@ class SweepState:
             queue.sort_out(self._may_be_alive, self._ended_at)
         views = [self._judge(view, asking) if view.is_live else view for view in map(_with_its_job, views)]
         # A trial may have been claimed just as its search was halted.
-        self._settled = {
-            view.index: view
-            for view in views
-            if not (view.is_live or (view.queue and view.reason and view.reason == view.queue.why_halted))
-        }
+        self._settled = {view.index: view for view in views if not (view.is_live or view.is_halted)}
         return views
 
     def _read_plans_and_batches(self) -> None:
         before = len(self.plans), {number: sent for number, (_, sent) in self.batches.items()}
-        for number in set(self.record.numbers("plans")) - self.plans.keys():
+        self._plan_numbers = set(self.record.numbers("plans"))
+        for number in self._plan_numbers - self.plans.keys():
             if plan := self._tolerating(self.record.plan_file(number), lambda path: files.read(path, Plan)):
                 self.plans[number] = plan
         self.batches = {number: pair for number, pair in self.batches.items() if pair[1] is not None}
@@ -212,7 +221,8 @@ class SweepState:
             return replace(
                 view, reason=f"its record cannot be read just now: {error.strerror}", submission=None
             )
-        view = replace(view, status=status, metrics=metrics.read_latest(record.metrics_file))
+        latest = metrics.read_latest(record.metrics_file)
+        view = replace(view, status=status, metrics=latest, is_cancel_asked=is_cancelled)
         if status is not None and status.plan == view.plan and status.handed_back_by is not None:
             if view.batch is None or view.batch.number <= status.handed_back_by:
                 view = replace(view, reason=status.reason, batch=None, submission=None, job_id=None)
@@ -313,6 +323,8 @@ def _with_its_job(view: RunState) -> RunState:
     if view.job_id in queue.alive:
         batch, submission = queue.jobs[view.job_id]
         return replace(view, batch=batch, submission=submission)
+    if view.is_cancel_asked:
+        return replace(view, state="cancelled", reason="it was cancelled")
     if not queue.alive and (queue.is_being_submitted or queue.is_handed_back):
         on_its_way = view.batch if queue.is_being_submitted else None
         return replace(
