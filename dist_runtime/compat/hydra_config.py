@@ -7,18 +7,17 @@ from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.hydra import Hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.plugins import Plugins
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from dist_runtime.compat import frozen_code, hydra_versions
+from dist_runtime.compat import frozen_code, hydra_plugins, hydra_versions
 from dist_runtime.protocol.rank_messages import Assignment
 from dist_runtime.record.plan import JOB_ID_MARK, Run, Sweep
 
 
 def make_loader(sweep: Sweep) -> ConfigLoader:
     """Start Hydra with the search path that the sweep was submitted with."""
-    Plugins.instance()  # the scan registers the launchers' configs
+    hydra_plugins.scan()  # which registers the launchers' configs
     frozen_code.compose_from_copy()
     search_path = ConfigSearchPathImpl()
     for provider, path in sweep.search_path:

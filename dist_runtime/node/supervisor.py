@@ -48,7 +48,7 @@ from dist_runtime.system import files, processes
 log = logging.getLogger(__name__)
 
 _TURN_S = 2
-_FILES_PER_RANK = 8
+_FILES_PER_RANK = 10
 
 
 def main() -> None:

@@ -98,6 +98,8 @@ def assignments(
             has_own_log=place.rank != 0 or (shares_job and not context.has_terminal),
             env=shared | torchrun_environment(place, start.master_address, start.master_port),
             search=context.batch.search,
+            takes_snapshots=start.takes_snapshots and run.check is None,
+            ranks_on_node=layout.ranks_per_node * context.batch.slots.count,
         )
         for place in placements(layout, task.node_rank, task.local_id)
     ]

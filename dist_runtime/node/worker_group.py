@@ -15,6 +15,7 @@ from dist_runtime.node import native_errors, tasks, worker_env
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.fork_servers import HURRIED_CLEAR_S, ForkServers
 from dist_runtime.node.probe import Probe
+from dist_runtime.node.snapshot_memory import SnapshotMemory
 from dist_runtime.protocol.channel import MAX_LINE, Channel
 from dist_runtime.protocol.failure_kinds import MEMORY_CURE
 from dist_runtime.protocol.node_messages import (
@@ -26,7 +27,7 @@ from dist_runtime.protocol.node_messages import (
     Stack,
     Start,
 )
-from dist_runtime.protocol.rank_messages import Assignment, Exited, Failed, Report, Stop
+from dist_runtime.protocol.rank_messages import Assignment, Exited, Failed, Finished, Report, Stop, Stopped
 from dist_runtime.record import folder
 from dist_runtime.record.status import Failure, Usage
 from dist_runtime.system import memory, network, processes
@@ -50,6 +51,7 @@ class WorkerGroup:
     def __init__(self, servers: ForkServers, context: JobContext, report: Callable[[FromRank], None]) -> None:
         self._servers, self._context, self._report = servers, context, report
         self._ranks: list[_Rank] = []
+        self._snapshots = SnapshotMemory()
         self._sampled = Usage()
         self._sampling: asyncio.Future[None] | None = None
         self._scratch_dir = servers.scratch_dir(context.slot)
@@ -57,6 +59,7 @@ class WorkerGroup:
 
     async def start(self, start: Start) -> None:
         """Fork the ranks of an attempt, from a new fork server if the last has ended."""
+        self._snapshots.begin(start)
         if not self._has_fork_server():
             self._control.close()
             self._start_fork_server()
@@ -101,6 +104,7 @@ class WorkerGroup:
         What they say from here on is not passed on.
         """
         ranks, self._ranks = self._ranks, []
+        self._snapshots.end()
         if self._sampling is not None:
             self._sampling.cancel()
         deadline = time.monotonic() + patience_s
@@ -126,6 +130,7 @@ class WorkerGroup:
         return await asyncio.to_thread(processes.await_deaths, pids, left_s)
 
     def close(self) -> None:
+        self._snapshots.free()
         self._control.close()
 
     async def _sample_usage(self) -> None:
@@ -156,7 +161,8 @@ class WorkerGroup:
         probe = Probe(assignment.rank)
         log = _stderr_file(assignment)
         stderr = native_errors.Relay() if log is None and assignment.layout.device == "cuda" else None
-        socket.send_fds(ours, [b"p"], [self._servers.staged.fd, *probe.fds, *([stderr.fd] if stderr else [])])
+        shared = [self._servers.staged.fd, *probe.fds, *self._snapshots.fds(assignment.rank)]
+        socket.send_fds(ours, [b"p"], [*shared, *([stderr.fd] if stderr else [])])
         # If the fork server has died, the link closes unused and says so.
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._control, [FORK], [theirs.fileno()])
@@ -170,6 +176,8 @@ class WorkerGroup:
         oom_kills, started = memory.oom_kills(), time.time()
         while (report := await link.receive()) is not None and not isinstance(report, Exited):
             self._report(FromRank(probe.rank, report, probe.progress.step))
+            if isinstance(report, Finished | Stopped):
+                self._snapshots.free()
         probe.has_exited = True
         if report is None:
             report = Failed(self._why_silent(link))

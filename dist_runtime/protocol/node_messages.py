@@ -11,7 +11,7 @@ from dist_runtime.record.status import Steps, Usage
 # Stored batch scripts hold this name, so it must go on working.
 SUPERVISOR_MODULE = "dist_runtime.node.supervisor"
 # Raise it with any change below. The tasks of one job can differ if the package is upgraded as they start.
-VERSION = 2
+VERSION = 3
 HEARTBEAT_S = 1
 
 # A supervisor's commands to its fork server.
@@ -127,6 +127,7 @@ class Start(Struct, frozen=True, tag=True):
     master_address: str
     master_port: int
     doubts_gpus: bool = False  # the last attempt ended in a way that a GPU may have caused
+    takes_snapshots: bool = True
 
 
 class AskToStop(OfAttempt, frozen=True):

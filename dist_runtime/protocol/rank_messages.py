@@ -35,6 +35,8 @@ class Assignment(Struct, frozen=True, tag=True):
     has_own_log: bool  # else it writes to the job's streams
     env: dict[str, str]
     search: Search | None = None  # if the run is a trial
+    takes_snapshots: bool = False
+    ranks_on_node: int = 1  # in all slots
 
     @property
     def output_dir(self) -> Path:

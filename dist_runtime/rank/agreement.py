@@ -4,7 +4,8 @@ Usually a boundary only bumps a counter. When any rank wants to stop or save, it
 
 1. A thread in every rank reports how many boundaries the rank has passed, and holds it at the next one.
 2. The last to report sets the target: the highest count plus one, which no rank has passed.
-3. Ranks run on to the target and wait there. The last to arrive settles the round as a stop or a save.
+3. Ranks run on to the target and wait there. The last to arrive settles the round as a stop, a save or a
+snapshot.
 
 Every wait is bounded. A rank that runs out of patience settles the round as missed, and all go on. One
 compare-and-set settles a round, so the ranks cannot see different outcomes.
@@ -25,7 +26,7 @@ from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
 
-_STOP, _SAVE, _MISSED, _ENDED = "stop", "save", "missed", "ended"
+_STOP, _SAVE, _SNAPSHOT, _NOTHING, _MISSED, _ENDED = "stop", "save", "snapshot", "nothing", "missed", "ended"
 _FOREVER = timedelta(days=20)  # the longest that torch's milliseconds hold
 
 
@@ -39,10 +40,11 @@ class Agreement:
     def __init__(self, store: dist.Store, rank: int, world_size: int, patience_s: float = 10) -> None:
         self.calls = 0
         self.must_stop = False
-        self.must_save = False
+        self.must_save = self.must_snapshot = False
+        self.held_s = 0.0  # how long rounds have held this rank up
         self._store, self._rank, self._world_size = store, rank, world_size
         self._patience_s, self._born = patience_s, time.monotonic()
-        self._wants_stop = self._wants_save = self._needs_attention = False
+        self._wants_stop = self._wants_save = self._wants_snapshot = self._needs_attention = False
         self._changed = threading.Condition()
         self._round = 0
         self._absent: dict[int, int | None] = {}
@@ -53,7 +55,7 @@ class Agreement:
         self._thread = processes.start_thread(follow, "dist-runtime-agreement")
 
     def boundary(self) -> None:
-        """Pass a step boundary. `must_stop` and `must_save` are then the same on every rank."""
+        """Pass a step boundary. The `must_` attributes are then the same on every rank."""
         # The thread raises the flag and then reads the count, so one of us sees the other's write.
         self.calls += 1
         if self._needs_attention:
@@ -70,6 +72,12 @@ class Agreement:
     def want_save(self) -> None:
         """Ask for a save. The round opens at the next boundary."""
         self._wants_save = self._needs_attention = True
+
+    def want_snapshot(self, wants: bool = True) -> None:
+        """Ask for a snapshot, or take that back. Any rank's stop or save comes before it."""
+        self._wants_snapshot = wants
+        if wants:
+            self._needs_attention = True
 
     def propose(self) -> None:
         """Open a round now, from any thread."""
@@ -90,15 +98,17 @@ class Agreement:
     def _attend(self) -> None:
         with self._changed:
             number = self._round
-            if self._is_over or not (self._is_underway or self._wants_stop or self._wants_save):
+            has_wish = self._wants_stop or self._wants_save or self._wants_snapshot
+            if self._is_over or not (self._is_underway or has_wish):
                 return
-            self._is_held = True
+            self._is_held, since = True, time.monotonic()
         try:
             if not self._is_underway:
                 self.propose()
             self._hold(number)
         finally:
             self._is_held = False
+            self.held_s += time.monotonic() - since
 
     def _hold(self, number: int) -> None:
         if not self._await(number, self._patience(), or_target=True):
@@ -112,8 +122,13 @@ class Agreement:
         if is_short:
             self._store.add(f"{number}/moves", 1)
             return
+        if self._wants_save or self._wants_snapshot:
+            self._store.set(f"{number}/{_SAVE if self._wants_save else _SNAPSHOT}", "")
         if stores.arrive(self._store, f"{number}/arrivals", self._rank, self._world_size):
-            self._settle(number, _STOP if self._store.check(["stop"]) else _SAVE)
+            wishes = {_STOP: "stop", _SAVE: f"{number}/{_SAVE}", _SNAPSHOT: f"{number}/{_SNAPSHOT}"}
+            self._settle(
+                number, next((wish for wish, key in wishes.items() if self._store.check([key])), _NOTHING)
+            )
         moves = 0
         while not self._await(number, self._patience()):
             before, moves = moves, self._store.add(f"{number}/moves", 0)
@@ -177,9 +192,11 @@ class Agreement:
             with self._changed:
                 self.must_stop = outcome == _STOP
                 self.must_save |= outcome == _SAVE
+                self.must_snapshot |= outcome == _SNAPSHOT
                 self._is_over = outcome in (_STOP, _ENDED)
                 # Released before it wakes, since the next round must count this boundary as passed.
-                self._is_held = self._is_underway = self._wants_save = self._needs_attention = False
+                self._is_held = self._is_underway = self._needs_attention = False
+                self._wants_save = self._wants_snapshot = False
                 if self._wants_stop and not self._is_over:
                     self._needs_attention = True
                 self._round, self._target = self._round + 1, None

@@ -18,13 +18,13 @@ class Link:
         os.set_inheritable(fd, False)
         self._pid = os.getpid()
         self._socket = socket.socket(fileno=fd)
-        fds = socket.recv_fds(self._socket, 1, 4)[1]
+        fds = socket.recv_fds(self._socket, 1, 6)[1]
         if not fds:  # the attempt was cleared before this rank came to be
             os._exit(0)
         for shared_fd in fds:
             os.set_inheritable(shared_fd, False)
         self.register, self.probe_fds = leases.Register(fds[0]), fds[1:3]
-        self.relay_fd = fds[3] if len(fds) > 3 else None
+        self.snapshot_fds, self.relay_fd = fds[3:5], fds[5] if len(fds) > 5 else None
         self._unread = b""
         self._listener: threading.Thread | None = None
         self.stopped_at: Saved | None = None  # set once should_stop() has said yes

@@ -40,10 +40,13 @@ def is_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME_LENGTH
 
 
-def flush() -> None:
-    """Return once all that has been logged is on the disk, or the disk has refused it."""
+def flush(*, in_full: bool = True) -> None:
+    """Return once all that has been logged is on the disk, or the disk has refused it.
+
+    Without `in_full` it is only written, which is enough to outlast this process.
+    """
     if _log is not None and _log.writer is not None:
-        _log.writer.flush()
+        _log.writer.flush(in_full)
 
 
 class _RunLog:

@@ -66,12 +66,9 @@ class MetricWriter:
         self._writing, self._closed = threading.Lock(), threading.Event()
         processes.start_thread(self._keep_writing, "dist-runtime-metrics")
 
-    def flush(self) -> None:
-        self._write(in_full=True)
-
     def close(self) -> None:
         self._closed.set()
-        self.flush()
+        self.flush(in_full=True)
         with self._writing:
             if self._fd >= 0:
                 with contextlib.suppress(OSError):
@@ -80,9 +77,9 @@ class MetricWriter:
 
     def _keep_writing(self) -> None:
         while not self._closed.wait(_APPEND_EVERY_S):
-            self._write(in_full=False)
+            self.flush(in_full=False)
 
-    def _write(self, in_full: bool) -> None:
+    def flush(self, in_full: bool) -> None:
         with self._writing:
             self._collect()
             now = time.monotonic()

@@ -14,13 +14,18 @@ _V2 = ("", "memory.max", "memory.current", "inactive_file")
 _V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 
 
-def shared_file(size: int = 0) -> int:
-    """The descriptor of a nameless file in memory, which holds `size` zeros and is written by appending."""
+def nameless_file() -> int:
+    """The descriptor of an empty file in memory, which is freed once no process has it open."""
     # Not os.memfd_create, which the Pythons of conda and uv are built without.
     with tempfile.TemporaryFile(dir="/dev/shm") as file:
-        file.write(bytes(size))
-        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         return os.dup(file.fileno())
+
+
+def shared_file(size: int = 0) -> int:
+    """A `nameless_file` that holds `size` zeros and is written by appending."""
+    os.write(fd := nameless_file(), bytes(size))
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+    return fd
 
 
 def available_bytes(own: Path = Path("/proc/self/cgroup"), mounts: Path = Path("/sys/fs/cgroup")) -> int:

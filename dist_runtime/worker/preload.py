@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from dist_runtime.compat import cpython, frozen_code, omegaconf_copies
+from dist_runtime.compat import cpython, frozen_code, hydra_plugins, omegaconf_copies
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol.placement import RANK_VARIABLES
 from dist_runtime.record.plan import Code
@@ -20,6 +20,7 @@ _ALWAYS = (
     "torch._dynamo",
     "dist_runtime.rank.checkpoint.checkpointer",
     "dist_runtime.compat.hydra_config",
+    "dist_runtime.compat.hydra_callbacks",
     "dist_runtime.rank.checkpoint.loading",
 )
 _GPU_DRIVERS = {"/dev/nvidia-uvm", "/dev/kfd"}
@@ -43,6 +44,8 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     cpython.skip_finalizers_at_exit("torch.library")  # they take its operators apart, one by one
     fast_exit.own_libraries.update(fast_exit.native_libraries())
     frozen_code.import_from(code)
+    if import_root is None or not os.path.exists(f"{import_root}/hydra_plugins"):
+        hydra_plugins.scan()
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])
     for name in modules:

@@ -88,6 +88,7 @@ def _call(task: Task, config: Any) -> Any:
             raise
         supervisor.send(Quit())
     writers.wait_for_all()
+    trainings.current().commit_rescued()
     if (supervisor := link.current()) is None:
         return value
     if supervisor.stopped_at:

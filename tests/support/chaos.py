@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 
 import psutil
 
-from support import disks, loops, training
+from support import disks, loops, snapshots, training
 from support.lab import CAN_LIMIT_MEMORY
 
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 4)), int(os.environ.get("CHAOS_SEED", 54))
@@ -48,17 +48,20 @@ SIGNALS = {
     "kill supervisor": (0, signal.SIGKILL),
     "freeze supervisor": (0, signal.SIGSTOP),
 }
-ORDERS = ("exception", "sleep", "io error", *["out of memory"] * HAS_MEMORY_LIMITS)
+ORDERS = ("exception", "sleep", "io error", "kill in a snapshot", *["out of memory"] * HAS_MEMORY_LIMITS)
 OF_THE_SITE = ("cut link", "kill node", "controller outage")
 OF_THE_DISK = ("full folder", "unwritable folder")
 KINDS = (*SIGNALS, *ORDERS, *OF_THE_SITE, *OF_THE_DISK, "preempt", "requeue", "time limit")
 
 
 def train(index, recipe, on_step=lambda *_: None):
-    """A digest of the weights. Even runs are one fixed loop, and odd ones another that is drawn at random."""
+    """A digest of the weights. Even runs are one fixed loop, and odd ones another that is drawn at random.
+
+    Those save seldom, and so mostly go on from snapshots.
+    """
     if index % 2 == 0:
         return training.train(on_step, loading={"num_workers": 1}, epochs=EPOCHS, every_steps=3)
-    drawn = dataclasses.replace(loops.Recipe.draw(random.Random(recipe)), ddp=True, every_steps=3)
+    drawn = dataclasses.replace(loops.Recipe.draw(random.Random(recipe)), ddp=True, every_steps=40)
     return loops.Training(drawn).run(on_step, steps=EPOCHS * loops.BATCHES)[0]
 
 
@@ -72,6 +75,8 @@ def obey(order):
 
     if order == "io error":
         os.fsync = fail_once
+    elif order == "kill in a snapshot":
+        snapshots.die_at_line(random.randrange(snapshots.LINES))
     elif order == "sleep":
         time.sleep(1000)
     elif order == "out of memory":

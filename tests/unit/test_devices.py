@@ -1,11 +1,8 @@
-"""Which GPUs and CPUs a rank gets, and how its pinned memory is laid out."""
-
-import random
+"""Which GPUs and CPUs a rank gets."""
 
 import pytest
 
 from dist_runtime.protocol.devices import narrowed
-from dist_runtime.rank.checkpoint.host_buffer import pack
 from dist_runtime.record.plan import Layout
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.plan.validation import has_own_binding
@@ -83,15 +80,3 @@ def test_the_cpus_near_a_device(tmp_path):
 )
 def test_a_binding_of_the_users_own(keys, env, expected):
     assert has_own_binding(Settings(**keys), env) == expected
-
-
-def test_slabs_are_powers_of_two_that_hold_each_tensor_apart_with_little_waste():
-    draw = random.Random(0)
-    sizes = [draw.choice([4, 3_000, 5_000_000, 70_000_000]) for _ in range(200)]
-    slabs, places = pack(sizes)
-    assert all(slab.bit_count() == 1 for slab in slabs)
-    assert sum(slabs) < 1.2 * sum(sizes)
-    ends = [0] * len(slabs)
-    for (slab, offset), size in sorted(zip(places, sizes, strict=True)):
-        assert (offset >= ends[slab], offset % 64, offset + size <= slabs[slab]) == (True, 0, True)
-        ends[slab] = offset + size

@@ -124,14 +124,12 @@ def test_bad_nodes():
     ) == list("abc")
 
 
-def test_a_lone_run_that_makes_progress_is_moved_for_its_crashes_only_once():
-    def crashes(host, saved_steps, *others):
-        return [replace(crash(host=host), hosts=[host, *others], saved_step=step) for step in saved_steps]
+def test_a_run_that_makes_progress_moves_only_for_the_gpus_errors():
+    def crashes(kind, saved_steps):
+        return [replace(crash(kind), hosts=["a", "b"], saved_step=step) for step in saved_steps]
 
-    first = crashes("a", [1, 2, 3])
-    assert bad_nodes(first) == bad_nodes([*first, *crashes("b", [4, 5, 6])]) == ["a"]
-    assert bad_nodes([*first, *crashes("b", [3, 3, 3])]) == ["b", "a"]
-    assert bad_nodes([*first, *crashes("b", [4, 5, 6], "c")]) == ["b", "a"]
+    assert bad_nodes(crashes("kill", range(1, 9))) == bad_nodes(crashes("hang", [3, 3, 3])) == []
+    assert bad_nodes(crashes("kill", [3, 3, 3, 3])) == bad_nodes(crashes("cuda", [1, 2, 3])) == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -90,10 +90,16 @@ class AttemptMonitor:
         # The address at which the last node reached us works for all; a lone node gets loopback.
         address = server.members[-1].channel.own_address
         writer = self._writer
-        doubts_gpus = restart_policy.doubts_gpus(writer.attempts[:-1])
-        server.broadcast(
-            Start(self._id, writer.run, writer.status.first_job_id, address, port.number, doubts_gpus)
+        start = Start(
+            self._id,
+            writer.run,
+            writer.status.first_job_id,
+            address,
+            port.number,
+            doubts_gpus=restart_policy.doubts_gpus(writer.attempts[:-1]),
+            takes_snapshots=not restart_policy.has_lacked_memory(writer.attempts),
         )
+        server.broadcast(start)
         await self._watch()
         # A job that is about to be left has no need to see its ranks gone, and must not miss its requeue.
         is_leaving = (self._state.has_notice or self._state.lost) and not self._context.job.is_foreground

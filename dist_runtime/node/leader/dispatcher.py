@@ -33,7 +33,13 @@ class Dispatcher:
         placed, is_first = dict(busy), not self._has_assigned
         may_start = is_first or self._has_time()
         may_claim = may_start
-        for slot in range(self._slots.count):
+        # First the slots whose runs are to restart, since their snapshots are there.
+        left = {
+            each.attempts[-1].slot
+            for each in self._backlog.writers
+            if each in self._started and each.attempts
+        }
+        for slot in sorted(range(self._slots.count), key=lambda slot: slot not in left):
             if slot in placed or slot in self._retired or self._is_kept_free(slot, placed):
                 continue
             writer = self._held(slot, placed, may_start, needing_room=False)

@@ -128,11 +128,9 @@ def bad_nodes(attempts: list[Attempt]) -> list[str]:
     bad: list[str] = []
     for attempt, gained in zip(attempts, _progress(attempts), strict=True):
         bad += attempt.lost_hosts
-        # A lone node is the origin of every crash. If they follow the run, moving again only costs the queue.
-        has_moved = any(count >= CRASHES_OF_A_BAD_NODE for count in crashes.values())
-        if has_moved and gained and len(attempt.hosts) == 1:
-            continue
-        if (failure := attempt.failure) and failure.kind in ("gpus", "kill", "fault", "cuda", "hang"):
+        # A move costs minutes in the queue. With progress, only the GPU's own errors speak against a node.
+        telling = ("gpus", "cuda") if gained else ("gpus", "cuda", "kill", "fault", "hang")
+        if (failure := attempt.failure) and failure.kind in telling:
             crashes[failure.host] += 1
             if failure.kind == "gpus" or crashes[failure.host] >= CRASHES_OF_A_BAD_NODE:
                 bad.append(failure.host)
@@ -143,6 +141,11 @@ def doubts_gpus(attempts: list[Attempt]) -> bool:
     """Whether the last attempt ended in a way that is worth another look at the GPUs."""
     failure = attempts[-1].failure if attempts else None
     return failure is not None and failure.kind in ("gpus", "cuda", "fault", "hang", "rendezvous", "echo")
+
+
+def has_lacked_memory(attempts: list[Attempt]) -> bool:
+    """Whether the run has been killed for memory, and so can spare none for snapshots."""
+    return any(attempt.failure and attempt.failure.kind == "memory" for attempt in attempts)
 
 
 def _after_timeout(attempts: list[Attempt], budget: int | None) -> Verdict:

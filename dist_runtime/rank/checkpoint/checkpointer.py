@@ -11,13 +11,14 @@ from dist_runtime.compat import guards, internals
 from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol.rank_messages import UNEQUAL_STEPS
 from dist_runtime.rank import link, stopping, warnings
-from dist_runtime.rank.checkpoint import loaders, randomness, tracing
+from dist_runtime.rank.checkpoint import loaders, node_memory, randomness, tracing
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.entries import Entries
 from dist_runtime.rank.checkpoint.epochs import Batches
 from dist_runtime.rank.checkpoint.manager import CheckpointManager, SaveOptions
 from dist_runtime.rank.checkpoint.reader import Restored
 from dist_runtime.rank.checkpoint.restoring import Restorer
+from dist_runtime.rank.checkpoint.snapshotter import Snapshotter
 from dist_runtime.rank.checkpoint.state import LoopState
 from dist_runtime.rank.runtime import init
 
@@ -38,6 +39,7 @@ class Checkpointer:
         directory: Where they are read and written. By default `checkpoints` in the run's folder.
         per_rank: The names of modules and optimizers that differ by rank, such as pipeline stages.
         background: Whether periodic saves are written while training goes on. By default, if memory allows.
+            With False, no snapshots are kept in memory either.
         start_from: Another run's folder, its `checkpoints` or one checkpoint, to go on from while this run
             has none of its own. It is only read, and optimizer settings that the app has changed take effect.
     """
@@ -74,6 +76,8 @@ class Checkpointer:
             entries={name: id(value) for name, value in state.items()},
             may_be_foreign=not self._is_own_folder,
         )
+        if background is not False and (memory := node_memory.of_this_rank()):
+            self._manager.snapshotter = Snapshotter(self._state, memory, self._manager.collective)
         self._training = self._manager.training
         self._training.objects = entries.identities()
         self._steps = 0
@@ -85,6 +89,7 @@ class Checkpointer:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
         manager = self._manager
         manager.await_writes()
+        manager.run.commit_rescued(manager.directory.path)
         if self._is_own_folder and manager.collective.rank == 0:  # in another's, a save may be under way
             manager.directory.sweep_up()
         if not self._has_begun:
@@ -211,7 +216,7 @@ class Checkpointer:
         """Load from this Checkpointer's folder or, while that is empty, from the one that it was given."""
         manager, source = self._manager, self._manager.directory
         restorer = Restorer(self._state, manager.collective)
-        restored = restorer.restore(source)
+        restored = manager.rescue(restorer.restore_draft) or restorer.restore(source)
         if restored is None and (manager.is_in_subfolder or tracing.folder_for(self._given) != self._given):
             other = CheckpointDirectory(source.path.parent if manager.is_in_subfolder else self._given)
             if not manager.run.has_twin(self._training) and (

@@ -50,8 +50,8 @@ class Draft:
         if self.save.has_collectives:  # an error in such a write cannot be shared, and so not be outlasted
             disk.probe(self.path)
 
-    def seal(self, written: list[Written]) -> Path:
-        """Add the files that rank 0 writes last. Returns the name that the checkpoint will have."""
+    def seal(self, written: list[Written]) -> None:
+        """Add the files that rank 0 writes last."""
         if self.keep is None:
             self.directory.refuse_others(hydra_run.output_dir())
         else:
@@ -68,7 +68,6 @@ class Draft:
             )
         if self.keeps_older:
             self.directory.keep_all()
-        return self.directory.name_for(self.step)
 
     def _describe(self, written: list[Written]) -> integrity.Manifest:
         paths = {str(path.relative_to(self.path)): path for path in self.path.rglob("*") if path.is_file()}
@@ -104,17 +103,50 @@ def write_and_commit(drafts: Sequence[Draft], collective: StoreCollective) -> No
             make()
         return [draft.save.write(draft.path) for draft in drafts]
 
-    def commit(reports: list[Any]) -> None:
-        _commit(drafts, convert(reports, list[list[Written]]))
+    def seal_and_commit(reports: list[Any]) -> None:
+        metric_log.flush()  # a resumed run does not log these steps again
+        by_rank = convert(reports, list[list[Written]])
+        for number, draft in enumerate(drafts):
+            draft.seal([of_rank[number] for of_rank in by_rank])
+        commit(drafts)
 
     if not has_collectives:
-        collective.together(doing, write, commit, type(None))
+        collective.together(doing, write, seal_and_commit, type(None))
         return
     collective.together(doing, make, lambda _: None, type(None))
     # Outside `together`: a rank that failed would wait there for those in the framework's barrier.
     with progress.own.busy():
         report = write()
-    collective.together(doing, lambda: report, commit, type(None))
+    collective.together(doing, lambda: report, seal_and_commit, type(None))
+
+
+def write_if_finite(draft: Draft, collective: StoreCollective) -> bool:
+    """Write a draft that can be read as a checkpoint, and `commit` later. False if a weight is not finite."""
+
+    def write() -> Written:
+        draft.make()
+        return draft.save.write(draft.path)
+
+    def seal(reports: list[Any]) -> bool:
+        written = convert(reports, list[Written])
+        if is_finite := all(each.is_finite for each in written):
+            draft.seal(written)
+        return is_finite
+
+    return collective.together(f"Writing step {draft.step} in {draft.directory.path}", write, seal, bool)
+
+
+def commit(drafts: Sequence[Draft]) -> None:
+    """On rank 0, give sealed drafts their names, and remove what they replace."""
+    names = [draft.directory.name_for(draft.step) for draft in drafts]
+    for draft, name in zip(drafts, names, strict=True):
+        draft.path.rename(name)
+    for draft, name in zip(drafts, names, strict=True):
+        sync(draft.directory.path)
+        if draft.keep is None:
+            draft.directory.replace_all_with(name)
+        else:
+            draft.directory.prune(draft.keep)
 
 
 def sync(path: Path) -> None:
@@ -124,16 +156,3 @@ def sync(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
-
-
-def _commit(drafts: Sequence[Draft], by_rank: list[list[Written]]) -> None:
-    metric_log.flush()  # a resumed run does not log these steps again
-    names = [draft.seal([of_rank[number] for of_rank in by_rank]) for number, draft in enumerate(drafts)]
-    for draft, name in zip(drafts, names, strict=True):
-        draft.path.rename(name)
-    for draft, name in zip(drafts, names, strict=True):
-        sync(draft.directory.path)
-        if draft.keep is None:
-            draft.directory.replace_all_with(name)
-        else:
-            draft.directory.prune(draft.keep)

@@ -4,8 +4,15 @@ It is kept from save to save, since copying into memory that is already there is
 allocating it. For tensors on a GPU it is pinned, so that all copies are queued at once and awaited together.
 """
 
-from collections.abc import Hashable, Sequence
+import contextlib
+import itertools
+import mmap
+import os
+import sys
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -13,30 +20,75 @@ from torch.utils._pytree import tree_leaves
 from dist_runtime.rank.checkpoint.serialisation import serialise
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
+START = mmap.PAGESIZE  # of the tensors in a file
+
 _ALIGNMENT = 64
+_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in a buffer."""
+
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Needs(NamedTuple):
+    """The memory that a snapshot's copy takes."""
+
+    mapped_bytes: int  # in the buffer itself
+    other_bytes: int  # for the state that is pickled, and for tensors of unusual kinds
+    gpu: torch.device | None  # one that it is copied from
 
 
 class HostBuffer:
-    """Copies snapshots into host memory that it keeps."""
+    """Copies snapshots into memory that it keeps: its own, or that of a file in memory.
 
-    def __init__(self) -> None:
+    Attributes:
+        places: By id, the tensors of the last copy that lie in the buffer.
+    """
+
+    def __init__(self, fd: int = -1) -> None:
+        self._fd = fd
+        self.data = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.places: dict[int, Place] = {}
         self._kept: dict[Hashable, torch.Tensor] = {}
 
-    def bytes_lacking(self, snapshot: Snapshot) -> int:
-        """How much more memory `hold` would take."""
-        own = [
-            leaf for leaf in tree_leaves([snapshot.own, snapshot.extras]) if isinstance(leaf, torch.Tensor)
-        ]
-        new = self._lacking(_live_tensors(snapshot)).values()
-        return sum(tensor.numel() * tensor.element_size() for tensor in (*own, *new))
+    def is_ready_for(self, needs: Needs) -> bool:
+        return len(self.data) >= needs.mapped_bytes
+
+    def reserve(self, needs: Needs) -> None:
+        """Get the memory, and have the kernel hand over every page of it now."""
+        if self.is_ready_for(needs):
+            return
+        self.release()
+        if self._fd >= 0:
+            os.posix_fallocate(self._fd, START, needs.mapped_bytes)  # an error now, and no SIGBUS later
+        mapping = _Mapping(self._fd, needs.mapped_bytes, offset=START if self._fd >= 0 else 0)
+        with torch.inference_mode(False):
+            self.data = torch.frombuffer(mapping, dtype=torch.uint8)
+        self.data[:: mmap.PAGESIZE].max()
+        if needs.gpu is not None:
+            mapping.pin(self.data.data_ptr(), needs.gpu)
+
+    def release(self) -> None:
+        self.data, self.places, self._kept = self.data.new_empty(0), {}, {}
+
+    def view(self, place: Place) -> torch.Tensor:
+        # A storage of its own: torch's writer would clone a view, and torch.save write its whole base.
+        size = torch.Size(place.shape).numel() * place.dtype.itemsize
+        storage = self.data.untyped_storage()[place.offset : place.offset + size]
+        return torch.empty(0, dtype=place.dtype, device="cpu").set_(storage, 0, place.shape, place.strides)
 
     @torch.no_grad()
     def hold(self, snapshot: Snapshot) -> Snapshot:
         """A snapshot that training no longer changes. The previous one must have been written."""
         live = _live_tensors(snapshot)
-        lacking = self._lacking(live)
-        self._kept = {key: self._kept[key] for key in live if key not in lacking}
-        self._kept |= _allocate_like(lacking)
+        if _forms(live) != _forms(self._kept):
+            self.reserve(needs_of(snapshot))
+            self._lay_out(live)
         for key, tensor in live.items():
             self._kept[key].copy_(tensor, non_blocking=tensor.is_cuda)
         for device in {tensor.device for tensor in live.values() if tensor.is_cuda}:
@@ -54,35 +106,58 @@ class HostBuffer:
             },
         )
 
-    def _lacking(self, live: dict[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:
-        def fits(kept: torch.Tensor | None, tensor: torch.Tensor) -> bool:
-            return kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype)
+    def _lay_out(self, live: dict[Hashable, torch.Tensor]) -> None:
+        self.places, self._kept = {}, {}
+        offsets = itertools.accumulate(map(_room_for, live.values()), initial=0)
+        with torch.inference_mode(False):
+            for (key, tensor), offset in zip(live.items(), offsets, strict=False):
+                if _room_for(tensor):
+                    strides = torch.empty_like(tensor, device="meta").stride()
+                    place = Place(offset, tensor.dtype, tuple(tensor.shape), strides)
+                    self._kept[key] = self.view(place)
+                    self.places[id(self._kept[key])] = place
+                else:
+                    self._kept[key] = torch.empty_like(tensor, device="cpu", requires_grad=False)
 
-        return {key: tensor for key, tensor in live.items() if not fits(self._kept.get(key), tensor)}
+
+def needs_of(snapshot: Snapshot) -> Needs:
+    """What `hold` takes for this snapshot."""
+    live = _live_tensors(snapshot).values()
+    own = [leaf for leaf in tree_leaves([snapshot.own, snapshot.extras]) if isinstance(leaf, torch.Tensor)]
+    unusual = (tensor for tensor in live if not _room_for(tensor))
+    return Needs(
+        mapped_bytes=sum(map(_room_for, live)),
+        other_bytes=sum(tensor.numel() * tensor.element_size() for tensor in (*own, *unusual)),
+        gpu=next((tensor.device for tensor in live if tensor.is_cuda), None),
+    )
 
 
-def pack(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-    """Slabs that hold these many bytes: their sizes, and for each of `sizes` a slab and an offset.
+class _Mapping(mmap.mmap):
+    """Memory that CUDA may have pinned, and must let go of before it is unmapped."""
 
-    torch rounds each pinned allocation up to a power of two, which for one per tensor would waste up to half.
-    """
-    aligned = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-    slabs: list[int] = []
-    used: list[int] = []
-    places, left = [(0, 0)] * len(sizes), sum(aligned)
-    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
-        size = aligned[position]
-        slab = next(
-            (number for number, whole in enumerate(slabs) if used[number] + size <= whole), len(slabs)
-        )
-        if slab == len(slabs):
-            # The largest that what is left would nearly fill, or else the smallest that holds this one.
-            slabs.append(1 << max((left * 8 // 7).bit_length() - 1, (size - 1).bit_length()))
-            used.append(0)
-        places[position] = slab, used[slab]
-        used[slab] += size
-        left -= size
-    return slabs, places
+    _pinned: tuple[int, torch.device] | None = None
+
+    def pin(self, address: int, gpu: torch.device) -> None:
+        # Some drivers limit what may be pinned. The copies then block, and still work.
+        if _call_cuda(gpu, "cudaHostRegister", address, len(self), _PORTABLE):
+            self._pinned, self._pid = (address, gpu), os.getpid()
+
+    def __del__(self) -> None:
+        if self._pinned is not None and self._pid == os.getpid() and not sys.is_finalizing():
+            with contextlib.suppress(RuntimeError):  # no thread starts once the interpreter is ending
+                _call_cuda(self._pinned[1], "cudaHostUnregister", self._pinned[0])
+
+
+def _call_cuda(gpu: torch.device, name: str, *arguments: int) -> bool:
+    """Whether it worked. In a thread of its own, since CUDA would report a failure at the next kernel."""
+
+    def call() -> bool:
+        runtime: Any = torch.cuda.cudart()
+        with torch.cuda.device(gpu):
+            return int(getattr(runtime, name)(*arguments)) == 0
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(call).result()
 
 
 def _live_tensors(snapshot: Snapshot) -> dict[Hashable, torch.Tensor]:
@@ -90,30 +165,11 @@ def _live_tensors(snapshot: Snapshot) -> dict[Hashable, torch.Tensor]:
     return dict([*snapshot.tensors.items(), *buffers])
 
 
-def _allocate_like(tensors: dict[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:
-    to_pin = {key: tensor for key, tensor in tensors.items() if _can_share_a_slab(tensor)}
-    sizes, places = pack([tensor.nbytes for tensor in to_pin.values()])
-    slabs = [_pinned_bytes(size).untyped_storage() for size in sizes]
-    allocated = {
-        key: torch.empty_like(each, device="cpu") for key, each in tensors.items() if key not in to_pin
-    }
-    for (key, tensor), (slab, offset) in zip(to_pin.items(), places, strict=True):
-        # A storage of its own: torch's writer would clone a view, and torch.save write its whole base.
-        storage = slabs[slab][offset : offset + tensor.nbytes]
-        strides = torch.empty_like(tensor, device="meta").stride()
-        allocated[key] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
-            storage, 0, tensor.shape, strides
-        )
-    return allocated
+def _forms(tensors: dict[Hashable, torch.Tensor]) -> list[object]:
+    return [(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
 
 
-def _can_share_a_slab(tensor: torch.Tensor) -> bool:
+def _room_for(tensor: torch.Tensor) -> int:
+    """The bytes that a tensor takes in the buffer. 0 for one that is more than its bytes."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-    return tensor.is_cuda and is_plain and tensor.layout == torch.strided and tensor.numel() > 0
-
-
-def _pinned_bytes(size: int) -> torch.Tensor:
-    try:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-    except RuntimeError:  # some drivers limit what may be pinned; the copies then block, and still work
-        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT if is_plain and tensor.layout == torch.strided else 0

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, TypeVar
 
 import torch
 
@@ -26,11 +26,15 @@ from dist_runtime.rank.checkpoint import drafts, occupancy, tracing, trainings, 
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory
 from dist_runtime.rank.checkpoint.drafts import Draft, Save
+from dist_runtime.rank.checkpoint.node_memory import Label
+from dist_runtime.rank.checkpoint.snapshotter import Snapshotter
 from dist_runtime.rank.checkpoint.trainings import Training
 from dist_runtime.rank.checkpoint.trigger import SaveTrigger
 from dist_runtime.system import disk, files
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _RETRY_S = 2  # after a save that the disk has refused, if training waits for it
 _RETRY_LATER_S = 10  # and if it goes on
@@ -76,6 +80,7 @@ class CheckpointManager:
 
     Attributes:
         keeps_older: Set it to have the next save mark the earlier checkpoints, so that none is pruned.
+        snapshotter: Set it before `begin` to have snapshots kept in node memory between the saves.
     """
 
     def __init__(
@@ -109,6 +114,7 @@ class CheckpointManager:
         self.training = Training(weakref.ref(self), self.directory.path, entries)
         self.run.members.append(self.training)
         self.keeps_older = False
+        self.snapshotter: Snapshotter | None = None
         self._saves = 0
         self._error: Exception | None = None
         self._has_warned = self._has_occupied = False
@@ -127,7 +133,22 @@ class CheckpointManager:
         run.begin(training, step)
         if not progress.own.beats:
             progress.own.resume_at(run.total or step)
-        self._trigger.begin(step)
+        self._trigger.begin(step, with_snapshots=self.snapshotter is not None)
+
+    def rescue(self, load: Callable[[Path], T | None]) -> T | None:
+        """Load the snapshot that an earlier attempt has left in node memory, if it is newer than the disk."""
+        if self.snapshotter is None:
+            return None
+        if self.training.has_begun:
+            self.snapshotter.forget(self.directory)
+        if self.training.has_begun or self.run.predecessor(self.training, self.directory.path):
+            return None
+        if (found := self.snapshotter.rescue(self.directory, self._keep)) is None:
+            return None
+        draft, label = found
+        if (loaded := load(draft.path)) is not None and self.collective.rank == 0:
+            self.training.rescued = functools.partial(_commit_rescued, draft, label.run_step)
+        return loaded
 
     def occupy(self) -> None:
         """Note that this training writes into its folder. Rank 0 raises if another live run does."""
@@ -153,6 +174,8 @@ class CheckpointManager:
         run, training = self.run, self.training
         if not self._has_occupied:
             self.occupy()
+        if training.rescued is not None:
+            training.commit_rescued()
         run.turns.note(training)
         training.step, training.stepped_at = step, run.turns.calls
         training.is_read_only = training.is_finished = False
@@ -161,7 +184,9 @@ class CheckpointManager:
         progress.own.beat(run.total)
         if self._tracer is not None:
             self._trace(self._tracer)
-        if due := self._trigger.boundary(step):
+        if (due := self._trigger.boundary(step)) == "snapshot":
+            self._snapshot()
+        elif due:
             training.is_due, run.is_due, run.must_stop = True, True, due == "stop"
         if not (run.is_due and run.turns.may_save(run.must_stop)):
             return False
@@ -176,6 +201,7 @@ class CheckpointManager:
 
     def finish(self, step: int) -> None:
         """Note that the training's loop has ended at this step."""
+        self.training.commit_rescued()
         self.training.step, self.training.is_finished = step, True
         if not self.training.is_read_only and self.training.counted != step:
             self.run.count(self.training)
@@ -189,6 +215,7 @@ class CheckpointManager:
     def save(self, step: int) -> None:
         """Save this step and those that belong with it, and return once they are committed."""
         self.occupy()
+        self.training.commit_rescued()
         self.training.step = step
         if not self.training.is_read_only:
             self.run.count(self.training)
@@ -257,6 +284,27 @@ class CheckpointManager:
         if len(self.run.members) > 1:
             writers.wait_for_all()
 
+    def _snapshot(self) -> None:
+        if self.snapshotter is None or self.run.turns.may_be_in_first or not self.run.is_alone(self.training):
+            return
+        asked = time.monotonic()
+        self.await_writes()
+        self._await_gpus()
+        started = time.monotonic()
+        self._saves += 1
+        finish = self.snapshotter.take(self._label())
+        stall_s = time.monotonic() - started
+        writers.start(lambda: self._trigger.note_snapshot(finish(), stall_s))
+        progress.own.count_saving(time.monotonic() - asked)
+
+    def _label(self) -> Label:
+        name, folder = f"{self._token}-{self._saves}", str(self.directory.path)
+        return Label(name, folder, self.training.step, self.run.total, self.keeps_older, time.time())
+
+    def _await_gpus(self) -> None:
+        for device in self._gpus:
+            torch.cuda.synchronize(device)  # a collective that is stuck must not pass for a slow save
+
     def _save_what_is_due(self) -> None:
         run = self.run
         self._await_companions()
@@ -282,8 +330,7 @@ class CheckpointManager:
         asked = time.monotonic()
         self.await_writes()
         managers = self._managers_of(chosen)
-        for device in self._gpus:
-            torch.cuda.synchronize(device)  # a collective that is stuck must not pass for a slow save
+        self._await_gpus()
         started = time.monotonic()
         # The random state of this moment says nothing about a loop that has yet to take its first step.
         prepared = [
@@ -315,7 +362,10 @@ class CheckpointManager:
     def _prepare(self, may_use_background: bool, has_random_state: bool) -> Draft:
         self._saves += 1
         self._trigger.hold_timer()
-        save = self._subject.prepare(self.collective, may_use_background, has_random_state)
+        if may_use_background and self.snapshotter and self.run.is_alone(self.training):
+            save = self.snapshotter.prepare(self._label())
+        else:
+            save = self._subject.prepare(self.collective, may_use_background, has_random_state)
         step = self.training.saved_step = self.training.step
         path = self.directory.draft(f"{self._token}-{self._saves}")
         return Draft(self.directory, path, step, save, self._keep, self.keeps_older)
@@ -366,6 +416,13 @@ class CheckpointManager:
                 "would be lost. Raise hydra.launcher.signal_delay_s, and timeout_min to at least twice that.",
                 *(total_s, supervisor.assignment.notice_s),
             )
+
+
+def _commit_rescued(draft: Draft, run_step: int) -> None:
+    with progress.own.busy():
+        disk.insist(lambda: drafts.commit([draft]) if draft.path.exists() else None)
+    if supervisor := link.current():
+        supervisor.send(Saved(run_step, str(draft.directory.path)))
 
 
 def _outlast_disk(save: Callable[[], None]) -> None:

@@ -45,6 +45,14 @@ class Restorer:
             raise directory.unreadable(damage)
         return None
 
+    def restore_draft(self, draft: Path) -> Restored | None:
+        """Load a snapshot that has just been written. None if it is damaged."""
+        if self._try(draft, if_it_fits=False) or self._restored is None:
+            return None
+        if self._collective.rank == 0:
+            log.info("Resuming at step %d from a snapshot in memory", self._restored.step)
+        return self._restored
+
     def start_from(self, path: Path, subfolder: str) -> Restored | None:
         """Load the newest whole checkpoint of another run, and change nothing there."""
         paths = self._collective.together(

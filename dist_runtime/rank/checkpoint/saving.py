@@ -14,7 +14,8 @@ from torch.distributed.checkpoint.planner import WriteItem
 
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import digests, integrity, serialisation
-from dist_runtime.rank.checkpoint.drafts import Written
+from dist_runtime.rank.checkpoint.collective import StoreCollective
+from dist_runtime.rank.checkpoint.drafts import Save, Written
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 SHARED_FILE = "shared.pkl"
@@ -25,6 +26,15 @@ _MOST_COPIED_PER_FILE = 192 * 2**20  # with the allocator's slack, under the 256
 def rank_file(rank: int) -> str:
     """The name of the file that holds a rank's own state."""
     return f"rank-{rank}.pkl"
+
+
+def save_of(snapshot: Snapshot, collective: StoreCollective, *, in_background: bool) -> Save:
+    """The `Save` that writes this rank's snapshot."""
+    return Save(
+        write=lambda draft: write_share(snapshot, draft, collective.rank),
+        complete=lambda draft: complete(snapshot, draft, collective.world_size),
+        in_background=in_background,
+    )
 
 
 def write_share(snapshot: Snapshot, draft: Path, rank: int) -> Written:

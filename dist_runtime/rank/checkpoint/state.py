@@ -13,7 +13,7 @@ from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.drafts import Save
 from dist_runtime.rank.checkpoint.entries import Entries
 from dist_runtime.rank.checkpoint.epochs import Epochs
-from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
+from dist_runtime.rank.checkpoint.host_buffer import HostBuffer, needs_of
 from dist_runtime.rank.checkpoint.hyperparameters import Hyperparameters, is_scheduler
 from dist_runtime.rank.checkpoint.serialisation import serialise
 from dist_runtime.rank.checkpoint.shared import Parts
@@ -56,20 +56,24 @@ class LoopState:
         self.hyperparameters = Hyperparameters(self.entries.optimizers, schedulers, others)
 
     def prepare(self, collective: StoreCollective, may_use_background: bool, has_random_state: bool) -> Save:
+        return self.save_of(self.take(collective, has_random_state), collective, may_use_background)
+
+    def take(self, collective: StoreCollective, has_random_state: bool) -> snapshot.Snapshot:
+        """This rank's share of the state, still in its live tensors. All ranks call it together."""
         with progress.own.busy():
             changes = self.structure.capture()
             parts = {name: entry.split() for name, entry in self.entries.shared().items()}
         differing = _find_differing(parts, collective)
         with progress.own.busy():
-            taken = self._take(parts, differing, changes, has_random_state)
+            return self._take(parts, differing, changes, has_random_state)
+
+    def save_of(
+        self, taken: snapshot.Snapshot, collective: StoreCollective, may_use_background: bool
+    ) -> Save:
+        with progress.own.busy():
             in_background = may_use_background and self._may_copy(taken)
-            if in_background:
-                taken = self._buffer.hold(taken)
-        return Save(
-            write=lambda draft: saving.write_share(taken, draft, collective.rank),
-            complete=lambda draft: saving.complete(taken, draft, collective.world_size),
-            in_background=in_background,
-        )
+            held = self._buffer.hold(taken) if in_background else taken
+        return saving.save_of(held, collective, in_background=in_background)
 
     def observe(self) -> tracing.Observation:
         state: dict[str, object] = {}
@@ -105,7 +109,8 @@ class LoopState:
         if self._background is not None:
             return self._background
         # The node's other ranks are about to ask for as much, and the app should keep half of what is left.
-        lacking = self._buffer.bytes_lacking(taken)
+        needs = needs_of(taken)
+        lacking = needs.other_bytes + (0 if self._buffer.is_ready_for(needs) else needs.mapped_bytes)
         return not lacking or 2 * lacking * self._runtime.local_world_size < memory.available_bytes()
 
 

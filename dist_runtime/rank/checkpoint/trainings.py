@@ -6,6 +6,7 @@ Nothing here holds a training's state, so a model is freed when the app drops it
 import hashlib
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,6 +40,12 @@ class Training:
     is_saved_by_hand: bool = False  # it has had save() and no step(), as one for the best model so far
     is_due: bool = False
     is_finished: bool = False
+    rescued: Callable[[], None] | None = None  # commits the snapshot that it has gone on from
+
+    def commit_rescued(self) -> None:
+        commit, self.rescued = self.rescued, None
+        if commit is not None:
+            commit()
 
     @property
     def has_begun(self) -> bool:
@@ -113,6 +120,17 @@ class Trainings:
     def companions(self, caller: Training) -> list[Training]:
         """The others that are saved with this one, so that they all come back from the same moment."""
         return [each for each in self.members if _accompanies(each, caller, self.must_stop)]
+
+    def is_alone(self, training: Training) -> bool:
+        """Whether this one's state is all that a restart at this moment would need."""
+        others = (each for each in self.members if each is not training)
+        return not (self.companions(training) or any(each.stepped_at > training.began_at for each in others))
+
+    def commit_rescued(self, folder: Path | None = None) -> None:
+        """Commit the snapshots that the run has gone on from: all, or that of one folder."""
+        for each in self.members:
+            if folder in (None, each.folder):
+                each.commit_rescued()
 
     def take_due(self, caller: Training) -> list[Training]:
         """Those to save at the end of this iteration, one for each folder."""

@@ -44,6 +44,11 @@ class Turns:
         self._waited = self._waited + 1 if is_midway and self._waited < _LONGEST_ITERATION else 0
         return not self._waited
 
+    @property
+    def may_be_in_first(self) -> bool:
+        """Whether several callers have begun, and it is too early to tell that only one of them steps."""
+        return self._is_in_first(is_stopping=True)
+
     def _is_in_first(self, is_stopping: bool) -> bool:
         """Whether this may be the first iteration of several callers, whose end shows only as it repeats."""
         calls = self.calls - self._expected_at
