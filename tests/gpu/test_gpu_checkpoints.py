@@ -2,11 +2,14 @@
 
 import os
 import re
+import signal
+import threading
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from dist_runtime import Checkpointer, init
@@ -14,6 +17,7 @@ from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.rank.checkpoint import writers
 from dist_runtime.record import results
 from dist_runtime.worker.failures import describe_failure
+from support import slow, snapshots, training
 from support.ranks import run_ranks, values_of
 from support.training import Average
 
@@ -119,6 +123,27 @@ def test_a_background_save_copies_to_pinned_memory_and_waits_once(tmp_path, rank
         assert set(second) == {"synchronize"}
         # For the step, and then for all the copies. Ranks also make checksums, and here each kernel waits.
         assert len(second) == 2 or ranks > 1
+
+
+@pytest.mark.parametrize("wrap", [training.ddp, training.fsdp])
+@pytest.mark.parametrize("line", [130, *map(slow, range(0, 2 * snapshots.LINES, 50))])
+def test_a_kill_in_a_snapshot_ends_in_the_same_weights(tmp_path, wrap, line):
+    def killed():
+        # Under NCCL the survivor would wait for ever, so it goes with its peer, as a supervisor would have it.
+        if init().rank == 0:
+            peer = psutil.Process(int(dist.distributed_c10d._get_default_store().get("peer")))
+            threading.Thread(
+                target=lambda: (peer.wait(), os.kill(os.getpid(), signal.SIGKILL)), daemon=True
+            ).start()
+        else:
+            dist.distributed_c10d._get_default_store().set("peer", str(os.getpid()))
+        snapshots.killed_in_a_snapshot(1, line, wrap=wrap, epochs=4)
+
+    (tmp_path / "whole").mkdir()
+    whole = values_of(2, tmp_path / "whole", lambda: training.train(wrap=wrap, epochs=4))[0]
+    assert run_ranks(2, tmp_path, killed)[1].exit_code == -signal.SIGKILL
+    digest, first = values_of(2, tmp_path, lambda: snapshots.train(wrap=wrap, epochs=4))[0]
+    assert (digest, first > 5) == (whole, True)
 
 
 @pytest.mark.parametrize("per_rank", [(), ["model"]], ids=["shared", "per rank"])

@@ -90,11 +90,7 @@ class EventLog:
                     f"goes on after a {attempt.ended_by.replace('_', ' ')} in attempt {number}",
                 )
             else:
-                text = (
-                    attempt.account
-                    if self._is_new(f"once {attempt.failure.what}")
-                    else attempt.failure.headline
-                )
+                text = attempt.account if self._is_new(attempt.failure.what) else attempt.failure.headline
                 yield logging.WARNING, f"goes on after attempt {number}: {text}"
 
     def _is_new(self, text: str) -> bool:
