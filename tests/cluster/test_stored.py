@@ -13,6 +13,9 @@ STORED = sorted((ROOT / "tests/stored").glob("format-*"))
 
 
 def as_if_made_here(project):
+    for copy in project.path.glob("*/.dist/code/*"):
+        (frozen_copy := copy / project.path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
+        (copy / "tmp/project").rename(frozen_copy)
     for path in (*project.path.glob("*/.dist/**/*.json"), *project.path.glob("*/.dist/batches/*.sh")):
         text = path.read_text().replace("/tmp/project", str(project.path))
         path.write_text(text.replace("/opt/env/bin/python", sys.executable))
@@ -34,14 +37,30 @@ def test_a_stored_sweep_opens_and_resumes_from_its_checkpoint(own_cluster, store
     assert load_checkpoint(load_results(project.path / "sweep")[1]["checkpoint"], {}) == 5
     assert "Move it back" in project.cli("resume").fails()
 
-    (copy,) = project.path.glob("sweep/.dist/code/*")
-    (frozen_copy := copy / project.path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
-    (copy / "tmp/project").rename(frozen_copy)
     as_if_made_here(project)
     project.cli("resume", "--failed", "--wait", MENDED="1").succeeds()
     resumed = project.runs()[1]
     assert resumed["attempts"][-1]["first_step"] == 6
     assert resumed["result"] == pytest.approx(done["result"])
+
+
+def test_stored_queues_metrics_and_a_search_open_and_go_on(own_cluster):
+    _, project = own_cluster("--nodes", "1", "--set", "FirstJobId=100")
+    shutil.copytree(ROOT / "tests/stored/queues-and-metrics", project.path, symlinks=True, dirs_exist_ok=True)
+    rows = load_results(project.path / "grid")
+    assert [(row["lr"], row["steps"], f"{row['loss']:.3}") for row in rows] == [
+        (0.1, 4, "0.0046"),
+        (1e30, 4, "nan"),
+        (0.01, 6, "0.0146"),
+    ]
+    assert load_checkpoint(project.path / "grid/0/checkpoints/best", {}) == 2
+    assert "Best: loss 0.000338523 in trial 2" in project.cli("status", "search").succeeds()
+
+    as_if_made_here(project)
+    project.cli("resume", "search", "1", "--set", "steps=5", "--wait").succeeds()
+    history = load_results(project.path / "search", history=True)
+    assert [row["step"] for row in history if row["index"] == 1] == [1, 2, 3, 4, 5]
+    assert project.runs("search")[1]["attempts"][-1]["first_step"] == 5
 
 
 @pytest.mark.parametrize(("sweep", "job_id"), [("script", 1), ("function", 2)])

@@ -3,6 +3,7 @@
 import pytest
 from omegaconf import OmegaConf
 
+from dist_runtime import load_results
 from support import EXAMPLE
 
 EXAMPLES = EXAMPLE.parent
@@ -42,6 +43,13 @@ def test_a_search_with_the_site_preset(lab, cluster):
     best = OmegaConf.load(cluster.path / "sweep/optimization_results.yaml")
     assert best.best_value == max(run["result"] for run in runs) > 0.5
     assert [lab.job(runs[0]["job_id"], field) for field in ("Partition", "NumCPUs")] == ["grace", "8"]
+
+
+@pytest.mark.slow
+def test_seeds_side_by_side(project):
+    project.python(EXAMPLE, "--config-name", "seeds", "-m", "epochs=2", "hydra.sweep.dir=sweep").succeeds()
+    rows = load_results(project.path / "sweep")
+    assert [row["seed"] for row in rows if row["result"] == row["val/accuracy"] > 0.8] == list(range(12))
 
 
 @pytest.mark.download
