@@ -50,7 +50,7 @@ def test_24_trials_of_two_nodes_outlast_a_preemption_a_dead_node_and_a_failure_a
     assert (runs[:24], [run["warnings"] for run in runs]) == (before, [[]] * 32)
     points = {(row["number"], f"x={row['x']}") for row in project.reports()}
     assert points == {(run["index"], *run["overrides"]) for run in runs}
-    assert len(project.reports(rank=0)) == 32 + 2
+    assert len({(row["number"], row["attempt"]) for row in project.reports()}) == 32 + 2
     assert (
         status["search"]["best"]["value"]
         == min(run["result"] for run in runs if run["state"] == "completed")

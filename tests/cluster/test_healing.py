@@ -67,7 +67,7 @@ def freeze_supervisor(lab, node, pid):
         (kill_supervisor, 1),
         (cut_link, 0),
         slow(cut_link, 1),
-        (freeze_supervisor, 0),
+        slow(freeze_supervisor, 0),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

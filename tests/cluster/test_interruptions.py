@@ -34,7 +34,7 @@ def requeue(lab, status):
         ("timeout_min=2 signal_delay_s=55", lambda *_: None, "timeout"),
         ("partition=grace", preempt, "preemption"),
         ("partition=main", preempt, "preemption"),
-        ("", requeue, "preemption"),
+        slow("", requeue, "preemption"),
     ],
     ids=["time limit", "GraceTime", "no GraceTime", "scontrol requeue"],
 )
@@ -95,6 +95,7 @@ def test_scancel_during_the_grace_time_wins(lab, cluster):
     assert (lab.final_state(job_id), endings(cluster)) == ("CANCELLED", ["cancelled"])
 
 
+@pytest.mark.slow
 def test_an_app_with_no_step_boundary_is_requeued_before_the_deadline_within_its_budget(lab, cluster):
     cluster.app(SLEEPS_ONCE, config="x: null")
     keys = f"timeout_min=1 max_num_timeout=${{x}} {NO_TORCH}"
@@ -109,6 +110,7 @@ def test_an_app_with_no_step_boundary_is_requeued_before_the_deadline_within_its
     assert "--signal=USR2@15" in (cluster.path / "sweep/.dist/batches/0.sh").read_text()
 
 
+@pytest.mark.slow
 def test_requeueing_the_last_array_element_leaves_its_sibling_alone(lab, cluster):
     cluster.app(SLEEPS_ONCE)
     sweep = cluster.sweep(f"partition=grace exclusive=true {NO_TORCH}", "x=0,1")

@@ -57,6 +57,7 @@ def debian_hosts(lab, project, nodes):
         lab.on(node, "mount", "--bind", str(hosts), "/etc/hosts")
 
 
+@pytest.mark.slow
 def test_host_names_that_resolve_to_loopback_or_not_at_all(own_cluster):
     lab, project = own_cluster("--nodes", "2")
     debian_hosts(lab, project, ["node01", "node02"])

@@ -118,6 +118,7 @@ def test_what_the_partition_never_grants_is_named(own_cluster):
     assert "write --set x=5" in project.cli("resume", "x=5").fails()
 
 
+@pytest.mark.slow
 def test_optuna_with_failed_killed_and_requeued_trials(lab, cluster):
     cluster.app("""
         trial, attempt = HydraConfig.get().job.num, int(os.environ["TORCHELASTIC_RESTART_COUNT"])

@@ -42,6 +42,7 @@ def test_the_example_as_an_ordinary_user(own_cluster, request):
     assert (home / "sweep/0/train.log").stat().st_uid == 65534
 
 
+@pytest.mark.slow
 def test_four_ranks_reach_the_weights_of_one_process(cluster):
     cluster.app("""
         import torch

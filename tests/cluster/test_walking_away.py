@@ -123,6 +123,7 @@ def test_the_live_table_and_a_lost_connection(lab, cluster):
     assert cluster.states() == ["completed", "failed"]
 
 
+@pytest.mark.slow
 def test_packed_runs_skip_what_is_done_after_a_requeue(lab, cluster):
     cluster.app("""
         report(x=cfg.x, job=os.environ["SLURM_JOB_ID"])

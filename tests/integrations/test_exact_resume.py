@@ -87,6 +87,7 @@ def test_lightning(tmp_path):
         assert is_as_without_the_callback
 
 
+@pytest.mark.slow
 def test_transformers(tmp_path):
     def run():
         os.environ.update(ACCELERATE_ON_CPUS, LOCAL_RANK=os.environ["RANK"], OMP_NUM_THREADS="1")

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from support import slow
 from support.ranks import run_ranks
 
 
@@ -40,7 +39,8 @@ def test_a_lightning_without_what_we_patch_still_imports(project):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize("version", ["1.9.5", slow("2.0.9")])
+@pytest.mark.parametrize("version", ["1.9.5", "2.0.9"])
+@pytest.mark.slow
 def test_an_unchanged_app_trains_on_an_old_lightning(project, version):
     old = project.path / "old"
     wanted = [f"pytorch-lightning=={version}", "setuptools<81"]  # it imports pkg_resources

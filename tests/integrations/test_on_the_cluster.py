@@ -2,6 +2,7 @@
 
 import pytest
 
+from support import slow
 from support.interruptions import endings, preempt_run_1
 
 TRAINER = """
@@ -40,7 +41,7 @@ ACCELERATE = """
 """
 
 
-@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+@pytest.mark.parametrize("framework", ["lightning", slow("transformers")])
 def test_a_preemption_redoes_no_step_and_a_crash_those_since_the_last_save(lab, cluster, framework):
     assert preempt_run_1(lab, cluster, TRAINER.format(framework)) == [*range(1, 12), *range(9, 13)]
     assert endings(cluster, 1) == ["preemption", "crash", "completed"]

@@ -1,5 +1,7 @@
 """Lightning apps that know nothing of us."""
 
+import pytest
+
 from support.interruptions import endings
 
 MODEL = """
@@ -84,6 +86,7 @@ def test_trainer_and_fabric_run_on_the_launchers_ranks_or_say_why_not(cluster):
         assert "would start processes in every rank" in row["spawning"]
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_rank_neither_completes_the_run_nor_hangs_it(project):
     project.app(
         top=MODEL,

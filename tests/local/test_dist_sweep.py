@@ -3,6 +3,8 @@
 import os
 from html.parser import HTMLParser
 
+import pytest
+
 from support import wait_for
 from support.interruptions import TRAINS, endings, fault_once, unbroken
 from support.project import NO_TORCH
@@ -55,6 +57,7 @@ def test_it_starts_without_torch_or_hydra(project):
     assert project.python("-c", code).succeeds().strip() == "[]"
 
 
+@pytest.mark.slow
 def test_resume_after_a_bug_fix_goes_on_from_the_checkpoint(project):
     project.app(TRAINS, top="def fault(rt, step):\n    assert step != 7")
     project.sweep("max_restarts=0", "+every=5").fails()

@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from support import wait_for
+from support import slow, wait_for
 from support.project import NO_TORCH
 
 TWO = f"ranks_per_node=2 max_restarts=0 {NO_TORCH}"
@@ -25,8 +25,8 @@ ONE_RANK_FAILS = """
     ("statement", "words"),
     [
         ("raise ValueError('bad batch')", ["raised ValueError: bad batch", "in main"]),
-        ("sys.exit(3)", ["called sys.exit(3)"]),
-        ("os._exit(0)", ["exited with status 0 before its task had finished"]),
+        slow("sys.exit(3)", ["called sys.exit(3)"]),
+        slow("os._exit(0)", ["exited with status 0 before its task had finished"]),
         ("os.kill(os.getpid(), signal.SIGKILL)", ["was killed by SIGKILL"]),
         ("os.kill(os.getpid(), signal.SIGTERM); time.sleep(1000)", ["was sent SIGTERM"]),
         ("ctypes.string_at(0)", ["was killed by SIGSEGV", "in main"]),

@@ -19,6 +19,7 @@ def after_an_edit(project, body, edit=None, **options):
     return sweep.succeeds()
 
 
+@pytest.mark.slow
 def test_child_pythons_and_numba(project):
     project.write("helper.py", "def value(): return 1111")
     project.write("script.py", "import sys; print(1111 if sys.argv[1:] == ['-x'] else 0)")

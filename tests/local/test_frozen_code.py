@@ -8,6 +8,7 @@ import pytest
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code
 from dist_runtime.sweep.plan import code_snapshot
+from support import slow
 from support.project import NO_TORCH, Project
 
 IMPORTS_EVERYTHING = """
@@ -50,7 +51,7 @@ def project(tmp_path):
     project.close()
 
 
-@pytest.mark.parametrize("with_git", [True, False])
+@pytest.mark.parametrize("with_git", [True, slow(False)])
 def test_edits_after_submission_reach_no_run(project, with_git):
     config = "{defaults: [{extra: one}, _self_], x: 0, value: OLD, hydra: {searchpath: ['pkg://library']}}"
     project.app(IMPORTS_EVERYTHING, top=IN_WORKER, config=config)

@@ -42,6 +42,7 @@ def test_several_runs_under_torchrun(project):
     assert "hello from 1" not in (project.path / "sweep/1/app.log").read_text()
 
 
+@pytest.mark.slow
 def test_the_stock_local_launcher(project):
     project.app(JOINS)
     project.sweep("tasks_per_node=2", "hydra/launcher=submitit_local").succeeds()
@@ -112,6 +113,7 @@ def test_our_launcher_without_multirun_is_caught(project):
     assert not project.reports()
 
 
+@pytest.mark.slow
 def test_a_launcher_in_the_config_still_allows_a_plain_run(project):
     project.app(JOINS, config="{defaults: [_self_, {override hydra/launcher: dist_slurm}], x: 0}")
     assert (

@@ -37,6 +37,7 @@ def test_every_stock_key_is_there(project, launcher):
 
 
 @without_gpu
+@pytest.mark.slow
 def test_the_clusters_command_runs_here_with_only_the_name_changed(project):
     keys = "nodes=4 gpus_per_node=2 partition=gpu network_interface=ib0 mem_gb=500 setup=[false]"
     output = project.sweep(keys, "lr=1e-2", app=EXAMPLE).succeeds()

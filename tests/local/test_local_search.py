@@ -49,6 +49,7 @@ def test_bad_trials_are_stopped_early(project, has_checkpointer):
     assert "Best loss" in (project.path / project.cli("report").succeeds().strip()).read_text()
 
 
+@pytest.mark.slow
 def test_a_search_is_cancelled_resumed_and_extended_with_tpe(project):
     project.app(
         "report(x=cfg.x, number=HydraConfig.get().job.num); HydraConfig.get().job.num < 4 or wait_for_file('go'); return cfg.x"

@@ -1,5 +1,6 @@
 import pytest
 
+from support import slow
 from support.project import NO_TORCH
 
 TWO = f"ranks_per_node=2 {NO_TORCH}"
@@ -56,7 +57,7 @@ def test_one_folder_and_one_now_for_all_ranks(project):
     [
         "return 1",
         "Path(HydraConfig.get().runtime.output_dir, 'model.pt').touch()",
-        "Path('sweep/best.pt').touch()",
+        slow("Path('sweep/best.pt').touch()"),
         "raise ValueError",
     ],
     ids=["result", "file", "file above the run", "failure"],

@@ -117,6 +117,7 @@ def test_by_default_a_long_silence_is_reported_and_nothing_is_killed(project):
     )
 
 
+@pytest.mark.slow
 def test_a_slow_save_is_no_hang(project):
     project.app("""
         class Slow:
@@ -169,7 +170,7 @@ def test_the_record_holds_none_of_the_environment(project):
     ("leaver", "body", "words"),
     [
         (0, "if RANK == 1:\n    dist_runtime.init()", "the start of the process group"),
-        (
+        slow(
             1,
             "checkpoints = dist_runtime.Checkpointer({})\nif RANK == 0:\n    checkpoints.save()",
             "a save or restore",
@@ -199,6 +200,7 @@ def freezer():
     group.rmdir()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_that_is_slow_to_go_is_waited_for(project, freezer):
     project.app(
         top=ATTEMPT,

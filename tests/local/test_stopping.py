@@ -73,7 +73,7 @@ def test_a_warning_when_a_save_takes_longer_than_the_notice(project):
     assert "Raise hydra.launcher.signal_delay_s" in project.sweep("signal_delay_s=0").succeeds()
 
 
-@pytest.mark.parametrize("starter", [slow([]), TORCHRUN], ids=["python", "torchrun"])
+@pytest.mark.parametrize("starter", [[], slow(TORCHRUN)], ids=["python", "torchrun"])
 def test_sigterm_with_no_supervisor(project, starter):
     ranks = 2 if starter else 1
     project.app(TRAINS)

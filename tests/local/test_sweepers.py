@@ -1,6 +1,7 @@
 import hydra
 import pytest
 
+from support import slow
 from support.project import NO_TORCH
 
 COUNTS_COMPOSITIONS = """
@@ -19,7 +20,7 @@ def test_runs_are_composed_again_only_if_something_can_vary(project, keys, by_us
 
 
 @pytest.mark.parametrize(
-    "text", ["size: N", "hydra: {launcher: {ranks_per_node: N}}"], ids=["through a key", "directly"]
+    "text", [slow("size: N"), "hydra: {launcher: {ranks_per_node: N}}"], ids=["through a key", "directly"]
 )
 def test_a_config_group_sets_launcher_keys_per_run(project, text):
     if "hydra" in text and not hydra.__version__.startswith("1.3"):
