@@ -63,3 +63,14 @@ def around_next_iterator(loader: Any, context: Callable[[], AbstractContextManag
             return make_iterator(loader)
 
     loader._get_iterator = once
+
+
+def loader_state(loader: Any) -> Any:
+    """A loader's `state_dict()`, or what it will start from if it is torchdata's and has yet to start.
+
+    Asking such a one would start it, and so draw a seed at whatever moment a save happens to come.
+    """
+    attributes = getattr(loader, "__dict__", {})
+    if "next_iter_state" in attributes and attributes.get("_iterator", ...) is None:
+        return attributes["next_iter_state"]
+    return loader.state_dict()

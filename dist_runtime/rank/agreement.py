@@ -83,6 +83,8 @@ class Agreement:
         """Open a round now, from any thread."""
         if self._wants_stop:
             self._store.set("stop", "")
+        elif self._wants_snapshot and not self._wants_save:
+            self._store.set(f"{self._round}/{_SNAPSHOT}", "")
         self._store.set(f"{self._round}/open", "")
 
     def close(self) -> None:
@@ -159,7 +161,8 @@ class Agreement:
         )
         if is_unequal and self._store.check(["stop"]):
             raise UnequalCalls(self._explain())
-        log.warning("%s Going on for now.", self._explain())
+        if self._store.check(["stop"]) or not self._store.check([f"{number}/{_SNAPSHOT}"]):
+            log.warning("%s Going on for now.", self._explain())
 
     def _settle(self, number: int, outcome: str) -> str:
         settled = self._store.compare_set(f"{number}/outcome", "", outcome).decode()

@@ -2,9 +2,13 @@
 
 import os
 import signal
+import threading
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from dist_runtime import Checkpointer
 from dist_runtime.rank.checkpoint import trigger, writers
@@ -14,6 +18,10 @@ from support.ranks import run_ranks, values_of
 from support.training import counter, saved_steps
 
 WRAPS = [training.ddp, pytest.param(training.fsdp, marks=training.FSDP_ON_CPUS)]
+
+
+def sizes(folder):
+    return [path.stat().st_size for path in folder.glob("memory-*")]
 
 
 def die():
@@ -34,10 +42,10 @@ def test_a_kill_at_any_instant_of_a_snapshot_ends_in_the_same_weights(tmp_path, 
         assert saved_steps(folder / "checkpoints") == [first - 1, 16]
 
 
-def count(dies_at=None, change=id, **options):
+def count(dies_at=None, change=id, more=(), **options):
     """The step that it has gone on from."""
     snapshots.keep_in_files()
-    checkpoints = Checkpointer({"model": (model := counter())}, **options)
+    checkpoints = Checkpointer({"model": (model := counter()), **dict(more)}, **options)
     first = checkpoints.restore()
     for step in checkpoints.steps(10):
         assert model.bias.item() == step
@@ -99,7 +107,7 @@ def test_without_snapshots_no_memory_is_taken(tmp_path, why):
         count(dies_at=7, every_steps=4, background=None if why == "no room" else False)
 
     run_ranks(1, tmp_path, run)
-    assert [path.stat().st_size for path in tmp_path.glob("memory-*")] == [0, 0]
+    assert sizes(tmp_path) == [0, 0]
     assert values_of(1, tmp_path, count) == [4]
 
 
@@ -109,8 +117,71 @@ def test_memory_is_given_back_when_the_app_needs_more(tmp_path):
             assert all(os.path.getsize(f"memory-0-{each}") for each in range(2))
             memory.available_bytes = lambda: -(10**6)
 
-    values_of(1, tmp_path, lambda: count(change=grow))
-    assert [path.stat().st_size for path in tmp_path.glob("memory-*")] == [0, 0]
+    assert run_ranks(1, tmp_path, lambda: count(dies_at=9, change=grow))[0].exit_code == -signal.SIGKILL
+    assert sizes(tmp_path) == [0, 0]
+
+
+def test_memory_is_given_back_when_the_loop_ends(tmp_path):
+    values_of(1, tmp_path, count)
+    assert sizes(tmp_path) == [0, 0]
+
+
+def test_arrays_count_towards_the_memory_that_a_snapshot_needs(tmp_path):
+    def run():
+        memory.available_bytes = lambda: 2**30
+        count(dies_at=7, more={"replay": {"frames": np.zeros(2**27, np.uint8)}})
+
+    run_ranks(1, tmp_path, run)
+    assert sizes(tmp_path) == [0, 0]
+
+
+def test_state_that_grows_at_every_step_has_snapshots(tmp_path):
+    def grow(model):
+        model.register_buffer("history", torch.zeros(1000 * int(model.bias.item())))
+
+    run_ranks(1, tmp_path, lambda: count(dies_at=7, change=grow))
+    assert values_of(1, tmp_path, count) == [7]
+
+
+def test_state_that_one_rank_cannot_pickle_for_a_while_costs_only_the_snapshot(tmp_path):
+    notes = {}
+
+    def change(model):
+        notes["pending"] = threading.Lock() if (model.bias.item(), os.environ["RANK"]) == (5, "1") else None
+
+    assert values_of(2, tmp_path, lambda: count(change=change, more={"notes": notes})) == [0, 0]
+    assert saved_steps(tmp_path / "checkpoints") == [10]
+
+
+@pytest.mark.parametrize("background", [None, False], ids=["snapshots", "saves"])
+def test_a_loader_that_has_yet_to_start_is_left_so(tmp_path, background):
+    def order(**options):
+        torch.manual_seed(0)
+        loader, orders = StatefulDataLoader(range(20), batch_size=20, shuffle=True), []
+
+        def change(model):
+            torch.rand(1)
+            if model.bias.item() == 8:
+                orders.extend(batch.tolist() for batch in loader)
+
+        count(change=change, more={"loader": loader}, **options)
+        return orders, torch.rand(1).item()
+
+    never = values_of(1, tmp_path, lambda: order(background=False, directory="never"))
+    assert values_of(1, tmp_path, lambda: order(background=background, every_steps=3)) == never
+
+
+def test_a_snapshot_for_which_the_ranks_waited_in_vain_puts_off_the_next(monkeypatch):
+    agreement = Mock(held_s=0, must_stop=False, must_save=False, must_snapshot=False)
+    agreement.want_snapshot.side_effect = lambda: setattr(agreement, "held_s", agreement.held_s + 10)
+    monkeypatch.setattr(trigger.stopping, "listen", lambda: agreement)
+    monkeypatch.setattr(trigger, "time", clock := Mock(monotonic=lambda: 0))
+    timer = trigger.SaveTrigger(10**6, None, has_timer=True)
+    timer.begin(0, with_snapshots=True)
+    for second in range(10_000):
+        clock.monotonic = lambda now=second: now
+        timer.boundary(second)
+    assert 0 < agreement.held_s <= 100
 
 
 def test_checkpointers_that_take_turns_come_back_from_one_moment(tmp_path):

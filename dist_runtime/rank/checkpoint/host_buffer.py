@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -40,7 +41,6 @@ class Needs(NamedTuple):
 
     mapped_bytes: int  # in the buffer itself
     other_bytes: int  # for the state that is pickled, and for tensors of unusual kinds
-    gpu: torch.device | None  # one that it is copied from
 
 
 class HostBuffer:
@@ -55,12 +55,13 @@ class HostBuffer:
         self.data = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.places: dict[int, Place] = {}
         self._kept: dict[Hashable, torch.Tensor] = {}
+        self._unpinned: _Mapping | None = None
 
     def is_ready_for(self, needs: Needs) -> bool:
         return len(self.data) >= needs.mapped_bytes
 
     def reserve(self, needs: Needs) -> None:
-        """Get the memory, and have the kernel hand over every page of it now."""
+        """Get the memory, and have the kernel hand over every page of it now. Any thread may call it."""
         if self.is_ready_for(needs):
             return
         self.release()
@@ -70,11 +71,10 @@ class HostBuffer:
         with torch.inference_mode(False):
             self.data = torch.frombuffer(mapping, dtype=torch.uint8)
         self.data[:: mmap.PAGESIZE].max()
-        if needs.gpu is not None:
-            mapping.pin(self.data.data_ptr(), needs.gpu)
+        self._unpinned = mapping
 
     def release(self) -> None:
-        self.data, self.places, self._kept = self.data.new_empty(0), {}, {}
+        self.data, self.places, self._kept, self._unpinned = self.data.new_empty(0), {}, {}, None
 
     def view(self, place: Place) -> torch.Tensor:
         # A storage of its own: torch's writer would clone a view, and torch.save write its whole base.
@@ -89,9 +89,13 @@ class HostBuffer:
         if _forms(live) != _forms(self._kept):
             self.reserve(needs_of(snapshot))
             self._lay_out(live)
+        gpus = {tensor.device for tensor in live.values() if tensor.is_cuda}
+        if gpus and self._unpinned is not None:  # while training waits, or it could break a graph's capture
+            self._unpinned.pin(self.data.data_ptr(), next(iter(gpus)))
+            self._unpinned = None
         for key, tensor in live.items():
             self._kept[key].copy_(tensor, non_blocking=tensor.is_cuda)
-        for device in {tensor.device for tensor in live.values() if tensor.is_cuda}:
+        for device in gpus:
             torch.cuda.current_stream(device).synchronize()
         return replace(
             snapshot,
@@ -123,12 +127,11 @@ class HostBuffer:
 def needs_of(snapshot: Snapshot) -> Needs:
     """What `hold` takes for this snapshot."""
     live = _live_tensors(snapshot).values()
-    own = [leaf for leaf in tree_leaves([snapshot.own, snapshot.extras]) if isinstance(leaf, torch.Tensor)]
+    own = tree_leaves([snapshot.own, snapshot.extras])
     unusual = (tensor for tensor in live if not _room_for(tensor))
     return Needs(
         mapped_bytes=sum(map(_room_for, live)),
-        other_bytes=sum(tensor.numel() * tensor.element_size() for tensor in (*own, *unusual)),
-        gpu=next((tensor.device for tensor in live if tensor.is_cuda), None),
+        other_bytes=sum(map(_size_of, (*own, *unusual))),
     )
 
 
@@ -167,6 +170,12 @@ def _live_tensors(snapshot: Snapshot) -> dict[Hashable, torch.Tensor]:
 
 def _forms(tensors: dict[Hashable, torch.Tensor]) -> list[object]:
     return [(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
+
+
+def _size_of(value: object) -> int:
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
 
 
 def _room_for(tensor: torch.Tensor) -> int:

@@ -40,7 +40,7 @@ def generators(loader: Any) -> list[torch.Generator]:
 
 def capture(loader: Any) -> dict[str, Any]:
     """A loader's state, if it has any, and that of its generators."""
-    state = loader.state_dict() if is_stateful(loader) else None
+    state = torch_patches.loader_state(loader) if is_stateful(loader) else None
     return {"state": state, "generators": [generator.get_state() for generator in generators(loader)]}
 
 

@@ -139,15 +139,15 @@ class CheckpointManager:
         """Load the snapshot that an earlier attempt has left in node memory, if it is newer than the disk."""
         if self.snapshotter is None:
             return None
-        if self.training.has_begun:
-            self.snapshotter.forget(self.directory)
         if self.training.has_begun or self.run.predecessor(self.training, self.directory.path):
+            self.snapshotter.forget(self.directory)
             return None
         if (found := self.snapshotter.rescue(self.directory, self._keep)) is None:
             return None
         draft, label = found
-        if (loaded := load(draft.path)) is not None and self.collective.rank == 0:
-            self.training.rescued = functools.partial(_commit_rescued, draft, label.run_step)
+        if (loaded := load(draft.path)) is not None:
+            rank = self.collective.rank
+            self.training.rescued = functools.partial(_commit_rescued, draft, label.run_step, rank)
         return loaded
 
     def occupy(self) -> None:
@@ -201,7 +201,11 @@ class CheckpointManager:
 
     def finish(self, step: int) -> None:
         """Note that the training's loop has ended at this step."""
-        self.training.commit_rescued()
+        if self.training.rescued is not None:  # together, since any rank may read that checkpoint next
+            doing = f"Saving in {self.directory.path}"
+            self.collective.together(doing, self.training.commit_rescued, lambda _: None, type(None))
+        if self.snapshotter is not None:
+            self.snapshotter.release()
         self.training.step, self.training.is_finished = step, True
         if not self.training.is_read_only and self.training.counted != step:
             self.run.count(self.training)
@@ -418,7 +422,9 @@ class CheckpointManager:
             )
 
 
-def _commit_rescued(draft: Draft, run_step: int) -> None:
+def _commit_rescued(draft: Draft, run_step: int, rank: int) -> None:
+    if rank != 0:
+        return
     with progress.own.busy():
         disk.insist(lambda: drafts.commit([draft]) if draft.path.exists() else None)
     if supervisor := link.current():

@@ -47,11 +47,13 @@ class NodeMemory:
 
     def __init__(self, fds: Sequence[int], sharers: int) -> None:
         self._files, self._sharers = [_File(fd) for fd in fds], sharers
+        self._pickled_bytes = 0  # last time. The size of the app's own objects shows in no other way.
 
     def has_room_for(self, needs: Needs) -> bool:
         """Whether the node can spare that much for all its ranks. If not, this one gives back what it has."""
         # The pickled part is in both files, and once more while it is on its way there.
-        wanted = (2 * needs.mapped_bytes + 3 * needs.other_bytes) * self._sharers
+        pickled = max(needs.other_bytes, self._pickled_bytes)
+        wanted = (2 * needs.mapped_bytes + 3 * pickled) * self._sharers
         held = sum(file.size for file in self._files) * self._sharers
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         below_peak = max(0, peak - psutil.Process().memory_info().rss) * self._sharers
@@ -62,8 +64,9 @@ class NodeMemory:
             return False
         return True
 
-    def is_ready_for(self, needs: Needs) -> bool:
-        return all(file.buffer.is_ready_for(needs) for file in self._files)
+    @property
+    def is_reserved(self) -> bool:
+        return all(len(file.buffer.data) for file in self._files)
 
     def reserve(self, needs: Needs) -> None:
         for file in self._files:
@@ -77,7 +80,7 @@ class NodeMemory:
 
     def mark_whole(self, held: Snapshot, label: Label) -> None:
         """Add the rest of what `hold` has returned. Training may go on meanwhile."""
-        self._files[0].seal(held, label)
+        self._pickled_bytes = self._files[0].seal(held, label)
 
     def labels(self, folder: str) -> list[Label]:
         """Those of the whole snapshots for a folder of checkpoints."""
@@ -113,12 +116,19 @@ class _File:
     def unmark(self) -> None:
         os.pwrite(self.fd, bytes(_HEADER.size), 0)
 
-    def seal(self, held: Snapshot, label: Label) -> None:
-        size = len(self.buffer.data)
-        with self._open_rest(size) as file:
-            pickle.dump(label, file)
-            _Pickler(file, self.buffer).dump(held)
+    def seal(self, held: Snapshot, label: Label) -> int:
+        """Write the pickle and the header. Returns the pickle's size."""
+        size, written = len(self.buffer.data), 0
+        try:
+            with self._open_rest(size) as file:
+                pickle.dump(label, file)
+                _Pickler(file, self.buffer).dump(held)
+                file.flush()
+                written = file.tell() - host_buffer.START - size
+        finally:  # half a pickle may have filled /dev/shm
+            os.ftruncate(self.fd, host_buffer.START + size + written)
         os.pwrite(self.fd, _HEADER.pack(True, size, *digests.of_tensors([self.buffer.data])), 0)
+        return written
 
     def label(self) -> Label | None:
         is_whole, size, _ = self.header()
@@ -130,7 +140,7 @@ class _File:
 
     def load(self, size: int, checksum: int) -> Snapshot | None:
         buffer = HostBuffer(self.fd)
-        buffer.reserve(Needs(size, 0, None))
+        buffer.reserve(Needs(size, 0))
         if digests.of_tensors([buffer.data]) != [checksum]:  # what crashed the rank may have written here
             return None
         with self._open_rest(size) as file:

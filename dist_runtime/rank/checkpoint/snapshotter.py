@@ -13,7 +13,7 @@ from pathlib import Path
 from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol import progress
 from dist_runtime.rank import metric_log
-from dist_runtime.rank.checkpoint import drafts, host_buffer, saving
+from dist_runtime.rank.checkpoint import drafts, host_buffer, saving, writers
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory, step_of
 from dist_runtime.rank.checkpoint.drafts import Draft, Save, Written
@@ -39,16 +39,21 @@ class Snapshotter:
 
         If the memory has yet to be got, only that is done, since it takes many times as long as a copy.
         """
-        taken = self._state.take(self._collective, has_random_state=True)
-        needs = host_buffer.needs_of(taken)
-        if not self._memory.is_ready_for(needs):
-            return lambda: "reserved" if self._reserve(needs) else "no room"
-        held = self._hold(taken)
-        return lambda: "kept" if held is not None and self._mark_whole(held, label) else "no room"
+        compared = self._state.compare(self._collective)
+        try:
+            taken = self._state.take(compared, has_random_state=True)
+            needs = host_buffer.needs_of(taken)
+            if needs.mapped_bytes and not self._memory.is_reserved and self._memory.has_room_for(needs):
+                return lambda: "reserved" if self._reserve(needs) else "not kept"
+            held = self._hold(taken)
+        except Exception as error:  # from the app's state_dict(), or from pickling what that returns
+            log.debug("No snapshot is taken: %r", error)
+            held = None
+        return lambda: "kept" if held is not None and self._mark_whole(held, label) else "not kept"
 
     def prepare(self, label: Label) -> Save:
         """A periodic save, whose copy is a snapshot too."""
-        taken = self._state.take(self._collective, has_random_state=True)
+        taken = self._state.take(self._state.compare(self._collective), has_random_state=True)
         if (held := self._hold(taken)) is None:
             return self._state.save_of(taken, self._collective, may_use_background=True)
         save = saving.save_of(held, self._collective, in_background=True)
@@ -90,17 +95,21 @@ class Snapshotter:
             return None
 
     def forget(self, directory: CheckpointDirectory) -> None:
-        """Drop the folder's snapshots, as the training goes back to an earlier step."""
+        """Drop the folder's snapshots, as a training goes on from what the disk has."""
         self._memory.take(str(directory.path), None)
+
+    def release(self) -> None:
+        """Drop all snapshots, and give their memory back."""
+        writers.wait_for_all()
+        self._memory.release()
 
     def _reserve(self, needs: host_buffer.Needs) -> bool:
         try:
-            if has_room := self._memory.has_room_for(needs):
-                self._memory.reserve(needs)
+            self._memory.reserve(needs)
         except OSError:
             self._memory.release()
             return False
-        return has_room
+        return True
 
     def _hold(self, taken: Snapshot) -> Snapshot | None:
         try:

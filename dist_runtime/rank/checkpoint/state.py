@@ -3,6 +3,7 @@
 import sys
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch.utils.data import DataLoader
 
@@ -20,6 +21,14 @@ from dist_runtime.rank.checkpoint.shared import Parts
 from dist_runtime.rank.checkpoint.structure import Structure
 from dist_runtime.rank.runtime import Runtime
 from dist_runtime.system import memory
+
+
+class Compared(NamedTuple):
+    """The modules and optimizers, once the ranks know which of them differ."""
+
+    parts: dict[str, Parts]
+    differing: list[str]
+    changes: object  # of their structure, since they were built
 
 
 class LoopState:
@@ -56,16 +65,20 @@ class LoopState:
         self.hyperparameters = Hyperparameters(self.entries.optimizers, schedulers, others)
 
     def prepare(self, collective: StoreCollective, may_use_background: bool, has_random_state: bool) -> Save:
-        return self.save_of(self.take(collective, has_random_state), collective, may_use_background)
+        taken = self.take(self.compare(collective), has_random_state)
+        return self.save_of(taken, collective, may_use_background)
 
-    def take(self, collective: StoreCollective, has_random_state: bool) -> snapshot.Snapshot:
-        """This rank's share of the state, still in its live tensors. All ranks call it together."""
+    def compare(self, collective: StoreCollective) -> Compared:
+        """The part of a save that all ranks call together."""
         with progress.own.busy():
             changes = self.structure.capture()
             parts = {name: entry.split() for name, entry in self.entries.shared().items()}
-        differing = _find_differing(parts, collective)
+        return Compared(parts, _find_differing(parts, collective), changes)
+
+    def take(self, compared: Compared, has_random_state: bool) -> snapshot.Snapshot:
+        """This rank's share of the state, still in its live tensors."""
         with progress.own.busy():
-            return self._take(parts, differing, changes, has_random_state)
+            return self._take(*compared, has_random_state)
 
     def save_of(
         self, taken: snapshot.Snapshot, collective: StoreCollective, may_use_background: bool

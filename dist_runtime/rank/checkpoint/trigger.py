@@ -14,7 +14,7 @@ FIRST_SNAPSHOT_S = 1.0
 
 _SHORTEST_CALM_S = 60
 
-SnapshotOutcome = Literal["kept", "reserved", "no room"]
+SnapshotOutcome = Literal["kept", "reserved", "not kept"]
 
 
 def interval_s(
@@ -49,7 +49,8 @@ class SaveTrigger:
         self._agreement = stopping.listen()
         self._due_at = self._due_step = self._snapshot_at = self._snapshot_after_s = math.inf
         self._stalls_s: deque[float] = deque(maxlen=5)
-        self._born, self._held_s = time.monotonic(), 0.0
+        self._born = time.monotonic()
+        self._held_s: float | None = None  # the agreement's count, since we have asked for a snapshot
 
     def begin(self, step: int, *, with_snapshots: bool) -> None:
         self._snapshot_after_s = FIRST_SNAPSHOT_S if with_snapshots else math.inf
@@ -63,8 +64,7 @@ class SaveTrigger:
             self.set_timer()  # in case the ranks miss each other this time
             agreement.want_save()
         elif now >= self._snapshot_at:
-            self._snapshot_at, self._held_s = now + SHORTEST_S, agreement.held_s  # likewise
-            agreement.want_snapshot()
+            self._ask_for_snapshot(now)
         agreement.boundary()
         if agreement.must_stop:
             return "stop"
@@ -80,16 +80,17 @@ class SaveTrigger:
     def hold_timer(self) -> None:
         """Ask for nothing while a save is under way."""
         self._due_at = self._snapshot_at = math.inf
+        self._held_s = None
         self._agreement.want_snapshot(False)
 
     def note_snapshot(self, outcome: SnapshotOutcome, stall_s: float) -> None:
         """Start the wait for the next snapshot."""
-        stall_s += self._agreement.held_s - self._held_s
+        stall_s += self._take_held_s()
         if outcome == "kept":
             self._stalls_s.append(stall_s)
             calm_s = time.monotonic() - self._born
             self._snapshot_after_s = snapshot_interval_s(statistics.median_low(self._stalls_s), calm_s)
-        elif outcome == "no room":
+        elif outcome == "not kept":
             self._snapshot_after_s = max(SHORTEST_S, 1000 * stall_s)
         if self._has_timer:
             self._snapshot_at = time.monotonic() + (0 if outcome == "reserved" else self._snapshot_after_s)
@@ -100,6 +101,18 @@ class SaveTrigger:
             wait_s = interval_s(self._every_steps, self._every_s, stall_s, total_s)
             self._due_at = time.monotonic() + min(wait_s, at_most_s)
             self._snapshot_at = time.monotonic() + self._snapshot_after_s
+
+    def _ask_for_snapshot(self, now: float) -> None:
+        if self._held_s is not None:  # the last came to nothing, and waiting for it counts as a stall
+            self._snapshot_after_s = max(SHORTEST_S, 100 * self._take_held_s())
+            self._snapshot_at = now + self._snapshot_after_s
+        else:
+            self._snapshot_at, self._held_s = now + SHORTEST_S, self._agreement.held_s
+            self._agreement.want_snapshot()
+
+    def _take_held_s(self) -> float:
+        before, self._held_s = self._held_s, None
+        return 0 if before is None else self._agreement.held_s - before
 
     def _count_from(self, step: int) -> None:
         # Not a test for a multiple: a trainer with two optimizers counts two steps at a time.
