@@ -12,6 +12,7 @@ _COMPARISONS = {
     "eight-ranks": lifecycle.eight_ranks,
     "one-rank": lifecycle.one_rank,
     "two-ranks": lifecycle.two_ranks,
+    "lightning": lifecycle.under_lightning,
     "calls": inside.calls,
     "save": inside.save,
     "submit": sweeps.submit,

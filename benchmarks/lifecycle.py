@@ -13,6 +13,7 @@ from benchmarks import rows
 from benchmarks.lab import FORKING, OURS, STOCK, TORCHRUN, Lab, Turn
 
 _STEP_S = 0.1
+_NOT_PRELOADED = "ours without it"
 
 
 def eight_ranks(lab: Lab, runs: int) -> Iterator[str]:
@@ -66,6 +67,19 @@ def two_ranks(lab: Lab, runs: int) -> Iterator[str]:
     samples = rows.in_turns(runs, [OURS, TORCHRUN, FORKING], measure)
     yield rows.ratio("Crash to next step, 2 ranks", "s", samples["crash"], {TORCHRUN: 0.25, FORKING: 0.25})
     yield rows.ratio("Step time, 2 ranks", "ms", samples["step"], {TORCHRUN: 1.01, FORKING: 1.01})
+
+
+def under_lightning(lab: Lab, runs: int) -> Iterator[str]:
+    def measure(name: str) -> dict[str, float]:
+        with lab.turn("lightning_app.py") as turn:
+            preload = ["hydra.launcher.preload=[lightning]"] if name == OURS else []
+            turn.start(OURS if name == _NOT_PRELOADED else name, 1, 2, "step_s=0.02", "every=20", *preload)
+            turn.await_note("under way", 2)
+            return {"crash": _crash_s(turn, 2)}
+
+    samples = rows.in_turns(runs, [OURS, _NOT_PRELOADED, TORCHRUN], measure)
+    what = "Crash to next step under Lightning, 2 ranks, with `preload=[lightning]`"
+    yield rows.ratio(what, "s", samples["crash"], {TORCHRUN: 0.25})
 
 
 def kill_last_rank(turn: Turn) -> None:

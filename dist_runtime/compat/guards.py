@@ -26,6 +26,7 @@ TESTED_VERSIONS = {
     "lightning": _LIGHTNING,
     "pytorch_lightning": _LIGHTNING,
     "lightning_fabric": _LIGHTNING,
+    "torchmetrics": "1",
     "transformers": "4.46 to 5",
     "accelerate": "1.0 to 1.16",
 }

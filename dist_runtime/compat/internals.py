@@ -135,6 +135,7 @@ SIGNAL_HANDLERS = Internal(
     "keeping SIGTERM",
     is_optional=True,
 )
+RANK_ZERO_ONLY = Internal("lightning.fabric.utilities.rank_zero", "rank_zero_only.rank", "preloading it")
 
 # Accelerate
 STATE_INIT = Internal("accelerate.state", "PartialState.__init__", "each rank's own GPU", is_optional=True)

@@ -7,6 +7,7 @@ and with `SLURMEnvironment` it takes a task for a rank.
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import wrapt
 
 from dist_runtime.compat import internals, sigterm
-from dist_runtime.compat.guards import Internal, wrap_on_import
+from dist_runtime.compat.guards import Internal, check, wrap_on_import
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol import devices as gpus
 from dist_runtime.protocol import placement
@@ -25,6 +26,20 @@ _FABRICS = ("lightning.fabric", "lightning_fabric")
 # By these an app on Lightning 1.x chooses its devices, and `devices` beside them would be a conflict.
 _OLD_ARGUMENTS = {"gpus", "num_processes", "tpu_cores", "ipus", "distributed_backend"}
 _ALL_DEVICES = ("auto", -1, "-1")
+
+# The modules that set `rank_zero_only.rank` on import, and the variable that each takes it from.
+RANK_KEEPERS = {
+    "lightning.fabric.utilities.rank_zero": "RANK",
+    "lightning_fabric.utilities.rank_zero": "RANK",
+    "torchmetrics.utilities.prints": "LOCAL_RANK",
+}
+
+
+def renew_rank() -> None:
+    """Tell Lightning and torchmetrics this process's rank, if they were imported before it was forked."""
+    for module, variable in RANK_KEEPERS.items():
+        if module in sys.modules and check(replace(internals.RANK_ZERO_ONLY, module=module)):
+            sys.modules[module].rank_zero_only.rank = int(os.environ[variable])
 
 
 def adapt_on_import(layout: Layout) -> None:

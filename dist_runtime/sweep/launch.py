@@ -18,7 +18,7 @@ from dist_runtime.compat import cpython, guards, internals
 from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import FORMAT, Sweep
+from dist_runtime.record.plan import FORMAT, Replay, Sweep
 from dist_runtime.search import space
 from dist_runtime.sweep import detach, extend, returns, sweepers
 from dist_runtime.sweep.new_sweep import NewSweep
@@ -117,7 +117,10 @@ class SweepLauncher:
     def _return_of(self, planned: PlannedRun, view: RunState) -> JobReturn:
         returned = returns.RunReturn(self._runs.planner, self._sweep, planned, view.first_job_id)
         if self._waits:
-            returned.status, returned.return_value = returns.outcome(self._record, view)
+            is_hydra_main = isinstance(self._sweep.app, Replay)
+            is_only_printed = is_hydra_main and sweepers.only_prints_failures(self._hydra.sweeper)
+            outcome = returns.outcome(self._record, view, is_only_printed=is_only_printed)
+            returned.status, returned.return_value = outcome
         return returned
 
     def _check_resume(self, overrides: Sequence[str], scratch: Scratch) -> NoReturn:

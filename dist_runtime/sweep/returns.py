@@ -15,13 +15,13 @@ from dist_runtime.record import exceptions, folder, results
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import Sweep
 from dist_runtime.sweep.plan.planner import PlannedRun, Planner
-from dist_runtime.sweep.status.display import explain
+from dist_runtime.sweep.status.display import explain, printable
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.system import backoff, disk, files
 
 
 class RunFailed(CompactHydraException):
-    """A run ended without a result, and without an exception of its own to show for it."""
+    """A run ended without a result. It stands in for the exception, if the run had one."""
 
 
 class RunReturn(JobReturn):
@@ -61,10 +61,13 @@ class RunReturn(JobReturn):
         return config
 
 
-def outcome(record: SweepRecord, view: RunState) -> tuple[JobStatus, object]:
-    """The status of a run that has ended, and its return value or exception."""
+def outcome(record: SweepRecord, view: RunState, *, is_only_printed: bool) -> tuple[JobStatus, object]:
+    """The status of a run that has ended, and its return value or exception.
+
+    An exception that Hydra would only print becomes one line, since its traceback has been shown.
+    """
     if view.state != "completed":
-        return JobStatus.FAILED, _error(view)
+        return JobStatus.FAILED, _error(view, is_only_printed)
     path = record.run(view.index).result_file
     _await_file(path)
     try:
@@ -84,10 +87,10 @@ def _await_file(path: Path) -> None:
                 return
 
 
-def _error(view: RunState) -> Exception:
+def _error(view: RunState, in_short: bool) -> Exception:
     failure = view.last.failure if view.last and view.last.ended_by == "crash" else None
-    if failure is None or failure.exception is None:
-        return RunFailed(f"Run {view.index} has no result: {explain(view, in_full=False)}")
+    if in_short or failure is None or failure.exception is None:
+        return RunFailed(printable(f"Run {view.index} has no result: {explain(view, in_full=False)}"))
     error = exceptions.rebuild(failure.exception)
     vars(error)["__notes__"] = [f"(in run {view.index}, rank {failure.rank} on {failure.host})"]
     return error

@@ -23,6 +23,12 @@ def needs_results(sweeper: DictConfig) -> bool:
     return names.isdisjoint([BasicSweeper.__name__, "DistSearchSweeper"])
 
 
+def only_prints_failures(sweeper: DictConfig) -> bool:
+    """Whether under `@hydra.main` a failed run's exception would be printed, and seen by no code."""
+    is_basic = sweeper._target_ == f"{BasicSweeper.__module__}.{BasicSweeper.__name__}"
+    return bool(is_basic) and os.environ.get("HYDRA_FULL_ERROR") != "1"
+
+
 def note_its_end(record: SweepRecord, sweeper: DictConfig, callbacks: Callbacks) -> None:
     """Put on record that the sweeper lives in this process, and later that it has got to its end."""
     n_trials = sweeper.get("n_trials")

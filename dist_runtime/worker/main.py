@@ -52,6 +52,7 @@ def _prepare_process(link: Link) -> None:
     wrapt.register_post_import_hook(_adapt_torch, "torch")
     layout = link.assignment.layout
     wrapt.register_post_import_hook(functools.partial(adapt_export, layout), "submitit.helpers")
+    lightning.renew_rank()
     lightning.adapt_on_import(layout)
     accelerate.adapt_on_import(layout, link.assignment.rank % layout.ranks_per_node)
     # Where SLURM signals every descendant, the warning is still the supervisor's to act on.

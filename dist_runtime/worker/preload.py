@@ -5,10 +5,11 @@ import gc
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from dist_runtime.compat import cpython, frozen_code, hydra_plugins, omegaconf_copies
+from dist_runtime.compat import cpython, frozen_code, hydra_plugins, lightning, omegaconf_copies
 from dist_runtime.errors import StartupError
 from dist_runtime.protocol.placement import RANK_VARIABLES
 from dist_runtime.record.plan import Code
@@ -73,13 +74,12 @@ def _warm_up_parsers() -> None:
 
 def _import_checked(name: str) -> None:
     error = None
-    with _variables_read() as read:
+    with _rank_variables_read() as read:
         try:
             importlib.import_module(name)
         except Exception as raised:
             error = raised
-    # Lightning, for one, would have every rank believe that it is rank 0.
-    if frozen := sorted(read & RANK_VARIABLES):
+    if frozen := sorted(read):  # every rank would believe that it is the same one
         raise Unsafe(name, f"reads {frozen[0]}")
     if error is not None:
         raise StartupError(
@@ -90,12 +90,14 @@ def _import_checked(name: str) -> None:
 
 
 @contextlib.contextmanager
-def _variables_read() -> Iterator[set[str]]:
+def _rank_variables_read() -> Iterator[set[str]]:
+    """Collects those that are read, except by the modules whose rank is renewed after the fork."""
     read: set[str] = set()
     plain = type(os.environ)
 
     def note(environ: object, name: str) -> object:
-        read.add(name)
+        if name in RANK_VARIABLES and _reader() not in lightning.RANK_KEEPERS:
+            read.add(name)
         return plain.__getitem__(os.environ, name)
 
     os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": note})
@@ -103,6 +105,12 @@ def _variables_read() -> Iterator[set[str]]:
         yield read
     finally:
         os.environ.__class__ = plain
+
+
+def _reader() -> str:
+    """The module that is reading a variable."""
+    names = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(name for name in names if name not in (__name__, "os", "collections.abc", "_collections_abc"))
 
 
 def _has_started_cuda() -> bool:

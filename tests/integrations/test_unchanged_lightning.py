@@ -106,3 +106,17 @@ def test_sigterm_to_one_rank_neither_completes_the_run_nor_hangs_it(project):
     )
     project.sweep("ranks_per_node=2").succeeds()
     assert (project.values(), endings(project)) == ([8], ["crash", "completed"])
+
+
+def test_a_preloaded_lightning_knows_each_rank(project):
+    project.app(
+        top="was_imported = 'lightning' in sys.modules",
+        body="""
+            from lightning.pytorch.utilities import rank_zero_only
+            from torchmetrics.utilities import prints
+
+            report(seen=[was_imported, rank_zero_only(lambda: "main")(), prints.rank_zero_only.rank])
+        """,
+    )
+    project.sweep("ranks_per_node=2 preload=[lightning]").succeeds()
+    assert [row["seen"] for row in project.reports()] == [[True, "main", 0], [True, None, 1]]
