@@ -13,55 +13,81 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import wrapt
 
-_LEFT_STANDING = {"torch", "torchgen", "sympy", "mpmath", "numpy", "networkx"}
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
-own_libraries: set[str] = set()  # those that come with torch and with us, as the fork server has noted
+# What comes with torch, Hydra and us.
+_own_modules: dict[str, ModuleType] = {}
+_own_libraries: set[str] = set()
+
+
+def note_what_is_loaded() -> None:
+    """Call it in the fork server, before it imports any module of the app's."""
+    _own_modules.update({name: module for name, module in sys.modules.items() if name != "__main__"})
+    _own_libraries.update(_native_libraries())
 
 
 def leave_libraries_standing() -> None:
-    """Have this process exit without clearing the modules of torch and NumPy."""
+    """Have this process exit without clearing the modules that were noted."""
     # atexit lets go of its arguments after the last handler, and any of those may still need torch.
     atexit.register(id, _AfterAllHandlers())
 
 
-def native_libraries() -> set[str]:
+def _native_libraries() -> set[str]:
     """The shared libraries that this process has loaded, besides Python's own extension modules."""
     with open("/proc/self/maps", errors="replace") as regions:
         paths = {line[line.find("/") : -1] for line in regions if " r-xp " in line and ".so" in line}
     return {path for path in paths if "/lib-dynload/" not in path}
 
 
-def skip_c_handlers_if_only_torchs() -> None:
-    """Have this process skip C's exit handlers if the app has neither loaded a library nor used ctypes."""
-    opened = []
+class QuickEnd:
+    """Ends the process once its modules are finalized, if all that is left concerns only torch.
 
-    def note(open_library: Callable[..., None], library: object, args: Any, kwargs: Any) -> None:
-        opened.append(library)
+    What is left is the interpreter's own memory, and C's exit handlers. Create it before the app runs.
+
+    Attributes:
+        status: The exit status, once it is known.
+    """
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self._has_used_ctypes = False
+        wrapt.wrap_function_wrapper(ctypes.CDLL, "__init__", self._note_ctypes)
+        atexit.register(self._decide)
+
+    def _note_ctypes(self, open_library: Callable[..., None], _: object, args: Any, kwargs: Any) -> None:
+        self._has_used_ctypes = True
         open_library(*args, **kwargs)
 
-    def at_exit() -> None:
-        if not opened and native_libraries() <= own_libraries:
-            skip_c_handlers()
+    def _decide(self) -> None:
+        # A profiler or a sanitizer writes its report in an exit handler.
+        may_have_handlers = (
+            self._has_used_ctypes or "LD_PRELOAD" in os.environ or _native_libraries() - _own_libraries
+        )
+        is_interrupted = self.status == os.EX_TEMPFAIL  # it has saved, and could be killed anyway
+        if self.status is not None and (is_interrupted or not may_have_handlers):
+            vars(sys)["dist_runtime_exit"] = _AfterAllModules(self.status)
 
-    if "LD_PRELOAD" not in os.environ:  # a profiler or a sanitizer writes its report in such a handler
-        wrapt.wrap_function_wrapper(ctypes.CDLL, "__init__", note)
-        atexit.register(at_exit)
 
+class _AfterAllModules:
+    """Exits when it is freed. The interpreter clears `sys`, which holds it, after all other modules."""
 
-def skip_c_handlers() -> None:
-    """Have this process skip C's exit handlers, most of which take torch's operators apart.
+    def __init__(self, status: int) -> None:
+        self._status = status
+        self._streams = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream is not None]
+        self._flush_c_streams = ctypes.CDLL(None).fflush
 
-    They run from the latest to the earliest, so one that is `_exit` cuts off all before it.
-    """
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # glibc's
-        libc.on_exit(libc._exit, None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
+    def __del__(self) -> None:
+        gc.collect()  # the app's objects that are in cycles
+        for stream in self._streams:
+            with contextlib.suppress(Exception):  # it may be closed
+                stream.flush()
+        self._flush_c_streams(None)
+        os._exit(self._status)
 
 
 class _AfterAllHandlers:
@@ -75,5 +101,5 @@ class _AfterAllHandlers:
             with contextlib.suppress(Exception):  # one that only those libraries refer to is never closed
                 file.flush()
         # The interpreter clears only the modules that it finds here.
-        names = [name for name in list(sys.modules) if name.partition(".")[0] in _LEFT_STANDING]
+        names = [name for name, module in _own_modules.items() if sys.modules.get(name, ...) is module]
         ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name) for name in names]))

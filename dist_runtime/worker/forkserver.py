@@ -46,12 +46,11 @@ def main() -> NoReturn:
 
 def _be_rank(link_fd: int) -> NoReturn:
     fast_exit.leave_libraries_standing()
-    fast_exit.skip_c_handlers_if_only_torchs()
+    end = fast_exit.QuickEnd()
     try:
         rank_main.run(link_fd)
     except SystemExit as leaving:
-        if leaving.code == os.EX_TEMPFAIL:  # it has saved, and could be killed anyway
-            fast_exit.skip_c_handlers()
+        end.status = leaving.code if isinstance(leaving.code, int) else None
         raise
 
 

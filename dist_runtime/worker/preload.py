@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import importlib.resources
 import os
 import sys
 import traceback
@@ -43,7 +44,7 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     _warm_up_parsers()
     omegaconf_copies.speed_up()
     cpython.skip_finalizers_at_exit("torch.library")  # they take its operators apart, one by one
-    fast_exit.own_libraries.update(fast_exit.native_libraries())
+    fast_exit.note_what_is_loaded()
     frozen_code.import_from(code)
     if import_root is None or not os.path.exists(f"{import_root}/hydra_plugins"):
         hydra_plugins.scan()
@@ -67,9 +68,10 @@ def _warm_up_parsers() -> None:
     OverridesParser.create().parse_overrides(
         ["hydra/b=c_d", "a.b_c=10", '+a=[1.5e-3,"b"]', "a=b/c", "a=true"]
     )
-    # Like those in Hydra's own config and in ours, which OmegaConf parses as they are defined.
-    OmegaConf.create(["${oc.decode:${oc.env:A_B,60}}", "${oc.env:A_B,${a.b}}", "a/${now:%Y-%m}/${now:%H}/%j"])
-    OmegaConf.resolve(OmegaConf.create({"a": {"b": 1}, "c": "d/${a.b}/${oc.select:a.e,1}.log"}))
+    OmegaConf.create(["${oc.decode:${oc.env:A_B,60}}", "${oc.env:A_B,${a.b}}"])  # like those in our config
+    for group in ("help", "hydra_help", "job_logging", "output"):
+        path = importlib.resources.files("hydra") / f"conf/hydra/{group}/default.yaml"
+        OmegaConf.select(OmegaConf.create([path.read_text()]), "0", throw_on_resolution_failure=False)
 
 
 def _import_checked(name: str) -> None:

@@ -201,7 +201,8 @@ def test_a_sibling_named_like_a_module_that_was_preloaded(project):
     assert project.values() == [True]
 
 
-def test_a_rank_exits_as_python_does(project):
+@pytest.mark.parametrize("uses_c", [True, False], ids=["with C", "Python alone"])
+def test_a_rank_exits_as_python_does(project, uses_c):
     project.app(
         top="""
             import atexit, ctypes, gzip, multiprocessing, threading
@@ -213,6 +214,7 @@ def test_a_rank_exits_as_python_does(project):
             class Global:
                 def __del__(self, path=HERE / "finalized"):
                     path.touch()
+                    print("last words", end="")
         """,
         body="""
             import torch
@@ -221,10 +223,12 @@ def test_a_rank_exits_as_python_does(project):
             zipped.write(b"never closed")
             torch.only_here = open(HERE / "python", "w")
             torch.only_here.write("never closed")
-            libc = ctypes.CDLL(None)
-            libc.fopen.restype = libc.strdup.restype = ctypes.c_void_p
-            libc.fputs(b"never closed", ctypes.c_void_p(libc.fopen(bytes(HERE / "c"), b"w")))
-            libc["__cxa_atexit"](libc.system, ctypes.c_void_p(libc.strdup(b"touch handled-in-c")), None)
+            kept.cycle = kept
+            if cfg.x:
+                libc = ctypes.CDLL(None)
+                libc.fopen.restype = libc.strdup.restype = ctypes.c_void_p
+                libc.fputs(b"never closed", ctypes.c_void_p(libc.fopen(bytes(HERE / "c"), b"w")))
+                libc["__cxa_atexit"](libc.system, ctypes.c_void_p(libc.strdup(b"touch handled-in-c")), None)
             atexit.register((HERE / "handled").touch)
             queue = multiprocessing.Queue()
             multiprocessing.Process(target=write_down, args=[queue]).start()
@@ -233,13 +237,12 @@ def test_a_rank_exits_as_python_does(project):
             threading.Timer(0.2, (HERE / "joined").touch).start()
         """,
     )
-    project.sweep().succeeds()
-    assert [
-        name
-        for name in ("finalized", "handled", "handled-in-c", "joined")
-        if not (project.path / name).exists()
-    ] == []
-    assert {(project.path / name).read_text() for name in ("python", "c")} == {"never closed"}
+    assert "last words" in project.sweep("", f"x={int(uses_c)}").succeeds()
+    assert [name for name in ("finalized", "handled", "joined") if not (project.path / name).exists()] == []
+    assert (project.path / "python").read_text() == "never closed"
+    if uses_c:
+        assert (project.path / "handled-in-c").exists()
+        assert (project.path / "c").read_text() == "never closed"
     assert (project.path / "queued").read_text() == "1000000"
     assert gzip.decompress((project.path / "zipped").read_bytes()) == b"never closed"
     assert project.status().attempts[0].secondary_failures == ""
