@@ -19,6 +19,7 @@ from dist_runtime.errors import StartupError
 from dist_runtime.record.plan import Code
 
 _CODE = (".py", ".yaml", ".yml", ".toml", ".sh", ".c", ".cpp", ".cu", ".h")
+_ONLY_LOOKING = ("numba.core.caching", "zipimport")  # for a cache's key, and whether a script is an archive
 
 _active: freezing.Frozen | None = None
 _config_sources: dict[tuple[str, str], tuple[str, str]] = {}  # by provider and copy, the schema and the path
@@ -84,7 +85,7 @@ class _Watcher:
             return
         if flags & (os.O_WRONLY | os.O_RDWR):
             self._frozen.note_written(name)
-        elif sys._getframe(2).f_globals.get("__name__") != "numba.core.caching":  # it only makes a key
+        elif sys._getframe(2).f_globals.get("__name__") not in _ONLY_LOOKING:
             self._compare(name, "opened")
 
     def renames(self, _source: object, target: Any, *_folders: int) -> None:

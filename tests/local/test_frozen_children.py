@@ -95,3 +95,10 @@ def test_config_sources_name_the_apps_folder_and_reading_past_the_copy_is_warned
     assert project.values() == [[f"{project.path}/data", "22222", ""]]
     assert f"The run has opened {project.path}/helper.py, which has changed since submission" in output
     assert output.count("warning") == 1
+
+
+def test_a_script_that_has_changed_before_its_run_starts_is_no_cause_for_a_warning(project):
+    project.app("""os.system("echo '# edited' >> app.py")""")
+    output = project.sweep(NO_TORCH, "x=1,2").succeeds()
+    assert (project.path / "app.py").read_text().count("# edited\n") == 2
+    assert "has changed" not in output
