@@ -124,7 +124,9 @@ class Agreement:
         if is_short:
             self._store.add(f"{number}/moves", 1)
             return
-        if self._wants_save or self._wants_snapshot:
+        if self._wants_stop:  # it may have come since another wish opened the round
+            self._store.set("stop", "")
+        elif self._wants_save or self._wants_snapshot:
             self._store.set(f"{number}/{_SAVE if self._wants_save else _SNAPSHOT}", "")
         if stores.arrive(self._store, f"{number}/arrivals", self._rank, self._world_size):
             wishes = {_STOP: "stop", _SAVE: f"{number}/{_SAVE}", _SNAPSHOT: f"{number}/{_SNAPSHOT}"}

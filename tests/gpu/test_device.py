@@ -83,7 +83,6 @@ def test_results_on_the_gpu_reach_the_sweeper_on_the_cpu(project):
 # Run 1 is stopped at step 3, and killed at step 7. Run 0 is left alone.
 INTERRUPTED = """
     import torch
-    from dist_runtime.rank import stopping
     from support.training import Average, digest, make_net
 
     rt = dist_runtime.init()
@@ -104,7 +103,7 @@ INTERRUPTED = """
         average.update(net[0].weight)
         if (cfg.x, rt.attempt, step) == (1, 0, 2):
             os.kill(os.getpid(), signal.SIGTERM)
-            wait_until(lambda: stopping.listen()._needs_attention)
+            wait_until(lambda: is_asked_to_stop())
         if (cfg.x, rt.attempt, step, rt.rank) == (1, 1, 6, 0):
             wait_until(lambda: list(HERE.glob("sweep/1/checkpoints/step-*6")))
             os.kill(os.getpid(), signal.SIGKILL)

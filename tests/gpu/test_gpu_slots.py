@@ -14,7 +14,6 @@ RUNS = 24
 # The runs in `cfg.waiting` stand still at step 3 of their first attempt, until a notice comes.
 APP = """
     import torch
-    from dist_runtime.rank import stopping
     from support import training
     rt = dist_runtime.init()
     report(x=cfg.x, event="start", attempt=rt.attempt, pid=os.getpid(), sees=torch.cuda.device_count(), gpu=os.environ["CUDA_VISIBLE_DEVICES"])
@@ -22,7 +21,7 @@ APP = """
     def on_step(step, _indices):
         if (step, rt.attempt) == (3, 0) and cfg.x in cfg.waiting:
             report(x=cfg.x, event="waits", pid=os.getpid())
-            wait_until(lambda: stopping.listen()._needs_attention or (HERE / "go").exists())
+            wait_until(lambda: is_asked_to_stop() or (HERE / "go").exists())
 
     weights = training.train(on_step, epochs=1 + cfg.x % 4, every_steps=2)
     report(x=cfg.x, event="end")

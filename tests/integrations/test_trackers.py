@@ -11,7 +11,6 @@ from support.interruptions import endings
 TRACKED = """
     import wandb
     from torch.utils.tensorboard import SummaryWriter
-    from dist_runtime.rank import stopping
 
     rt = dist_runtime.init()
     checkpoints = dist_runtime.Checkpointer({}, every_steps=5, background=False)
@@ -23,7 +22,7 @@ TRACKED = """
             writer.add_scalar("attempt", rt.attempt, step)
             if (rt.attempt, step) == (0, 2):
                 report()
-                wait_until(lambda: stopping.listen()._needs_attention)
+                wait_until(lambda: is_asked_to_stop())
             if (rt.attempt, step) == (1, 7):
                 writer.flush()
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -6,14 +6,14 @@ from support import wait_for
 from support.project import NO_TORCH
 
 UNEQUAL_AND_UNSAVED = """
-    from dist_runtime.rank import stopping, warnings
+    from dist_runtime.rank import warnings
     rt = dist_runtime.init()
     warnings.warn("Mind <this>.")
     checkpoints = dist_runtime.Checkpointer({"stats": {}})
     for step in range(checkpoints.restore(), 4 + rt.rank * rt.attempt):
         if (cfg.x, rt.attempt, step) == (1, 0, 1):
             report()
-            wait_until(lambda: stopping.listen()._needs_attention)
+            wait_until(lambda: is_asked_to_stop())
         checkpoints.step()
 """
 

@@ -169,13 +169,12 @@ def test_an_app_that_returns_for_its_own_sigterm_handler_is_not_finished(project
 @pytest.mark.slow
 def test_a_later_phase_with_fewer_steps_is_progress(project):
     project.app("""
-        from dist_runtime.rank import stopping
         rt = dist_runtime.init()
         for attempt, (phase, steps, pause) in enumerate([("pretrain", 100, 80), ("finetune", 50, 30)]):
             for step in dist_runtime.Checkpointer({"stats": {}}, directory=rt.output_dir / phase).steps(steps):
                 if (rt.attempt, step) == (attempt, pause):
                     report(phase=phase)
-                    wait_until(lambda: stopping.listen()._needs_attention)
+                    wait_until(lambda: is_asked_to_stop())
     """)
     sweep = project.sweep()
     for phase in ("pretrain", "finetune"):

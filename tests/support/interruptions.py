@@ -9,7 +9,6 @@ WORKERS = 2
 
 # At a step in `pauses`, the first attempt to get there waits for a notice, or for the file go-STEP.
 TRAINS = f"""
-    from dist_runtime.rank import stopping
     from support import training
     rt = dist_runtime.init()
 
@@ -20,7 +19,7 @@ TRAINS = f"""
         facts = {{"attempt": rt.attempt, "run": [rt.run_id, rt.output_dir], "x": cfg.get("x")}}
         report(rank=rt.rank, step=step, done=False, pid=os.getpid(), **facts)
         if pauses:
-            wait_until(lambda: stopping.listen()._needs_attention or (HERE / f"go-{{step}}").exists())
+            wait_until(lambda: is_asked_to_stop() or (HERE / f"go-{{step}}").exists())
         if fault := globals().get("fault"):
             fault(rt, step)
 
@@ -73,13 +72,12 @@ def fault_once(statement, rank, step=6):
 
 # Run 1 pauses at step 3 until the notice comes, and is killed at step 11. Run 0 is left alone.
 INTERRUPTED = """
-    from dist_runtime.rank import stopping
 
     def on_step(step):
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         report(x=cfg.x, step=step, attempt=attempt)
         if (cfg.x, attempt, step) == (1, 0, 3):
-            wait_until(lambda: stopping.listen()._needs_attention)
+            wait_until(lambda: is_asked_to_stop())
         if (cfg.x, attempt, step, RANK) == (1, 1, 11, 1):
             wait_until(lambda: list(HERE.glob("sweep/1/checkpoints/step-*8")))
             os.kill(os.getpid(), signal.SIGKILL)

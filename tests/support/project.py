@@ -37,6 +37,13 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+def is_asked_to_stop():
+    from dist_runtime.rank import stopping
+
+    agreement = stopping.listen()
+    return agreement._needs_attention and (agreement._wants_stop or agreement._store.check(["stop"]))
+
+
 def wait_for_file(name):
     wait_until((HERE / name).exists)
 
