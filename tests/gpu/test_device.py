@@ -103,7 +103,7 @@ INTERRUPTED = """
         average.update(net[0].weight)
         if (cfg.x, rt.attempt, step) == (1, 0, 2):
             os.kill(os.getpid(), signal.SIGTERM)
-            wait_until(lambda: is_asked_to_stop())
+            wait_until(is_asked_to_stop)
         if (cfg.x, rt.attempt, step, rt.rank) == (1, 1, 6, 0):
             wait_until(lambda: list(HERE.glob("sweep/1/checkpoints/step-*6")))
             os.kill(os.getpid(), signal.SIGKILL)

@@ -22,7 +22,7 @@ TRACKED = """
             writer.add_scalar("attempt", rt.attempt, step)
             if (rt.attempt, step) == (0, 2):
                 report()
-                wait_until(lambda: is_asked_to_stop())
+                wait_until(is_asked_to_stop)
             if (rt.attempt, step) == (1, 7):
                 writer.flush()
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -13,7 +13,7 @@ UNEQUAL_AND_UNSAVED = """
     for step in range(checkpoints.restore(), 4 + rt.rank * rt.attempt):
         if (cfg.x, rt.attempt, step) == (1, 0, 1):
             report()
-            wait_until(lambda: is_asked_to_stop())
+            wait_until(is_asked_to_stop)
         checkpoints.step()
 """
 

@@ -174,7 +174,7 @@ def test_a_later_phase_with_fewer_steps_is_progress(project):
             for step in dist_runtime.Checkpointer({"stats": {}}, directory=rt.output_dir / phase).steps(steps):
                 if (rt.attempt, step) == (attempt, pause):
                     report(phase=phase)
-                    wait_until(lambda: is_asked_to_stop())
+                    wait_until(is_asked_to_stop)
     """)
     sweep = project.sweep()
     for phase in ("pretrain", "finetune"):

@@ -77,7 +77,7 @@ INTERRUPTED = """
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         report(x=cfg.x, step=step, attempt=attempt)
         if (cfg.x, attempt, step) == (1, 0, 3):
-            wait_until(lambda: is_asked_to_stop())
+            wait_until(is_asked_to_stop)
         if (cfg.x, attempt, step, RANK) == (1, 1, 11, 1):
             wait_until(lambda: list(HERE.glob("sweep/1/checkpoints/step-*8")))
             os.kill(os.getpid(), signal.SIGKILL)
