@@ -159,6 +159,7 @@ def test_where_a_job_cannot_be_requeued_a_successor_goes_on(own_cluster, rule, k
     assert (first.ended_by, first.job_id != second.job_id) == ("preemption", True)
 
 
+@pytest.mark.slow
 def test_sigterm_under_plain_srun(lab, cluster):
     cluster.app(TRAINS)
     srun = ["srun", "-N2", "-J", "plain", sys.executable, "app.py", "hydra.run.dir=run"]

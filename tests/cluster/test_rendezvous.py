@@ -142,6 +142,7 @@ def test_code_that_still_calls_submitits_export(cluster):
     ]
 
 
+@pytest.mark.slow
 def test_an_app_that_points_every_node_at_itself(cluster):
     cluster.app(
         "os.environ['MASTER_ADDR'] = 'localhost'; import torch; torch.distributed.init_process_group()"

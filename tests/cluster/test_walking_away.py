@@ -164,6 +164,7 @@ def test_doctor_with_keys_and_a_preset_that_do_not_work(cluster):
     assert len(list(cluster.path.glob("dist-doctor-*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_packed_job_leaves_a_run_alone_that_was_resumed_elsewhere(lab, cluster):
     cluster.app("report(); cfg.x or time.sleep(1000); return cfg.x")
     cluster.sweep(f"wait=false runs_per_job=2 {NO_TORCH}", "x=0,1").succeeds()
@@ -179,6 +180,7 @@ def test_a_packed_job_leaves_a_run_alone_that_was_resumed_elsewhere(lab, cluster
     ]
 
 
+@pytest.mark.slow
 def test_resume_during_a_killed_launchers_slow_sbatch_doubles_nothing(lab, cluster):
     cluster.app("report(); wait_for_file('go')")
     lines = "kill -KILL $PPID; until [ -e resumed ]; do sleep 0.1; done; real >second; touch sent"
@@ -193,6 +195,7 @@ def test_resume_during_a_killed_launchers_slow_sbatch_doubles_nothing(lab, clust
     assert len(cluster.reports()) == 1
 
 
+@pytest.mark.slow
 def test_resume_waits_for_a_run_that_cancel_is_still_stopping(cluster):
     cluster.app("""
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from support import EXAMPLE, wait_for
+from support import EXAMPLE, slow, wait_for
 from support.interruptions import TRAINS, endings, preempt_run_1, unbroken
 
 pytestmark = pytest.mark.usefixtures("stand_in")
@@ -37,7 +37,7 @@ def last_weights(folder):
     return checkpoint.name, {key: tensor.tolist() for key, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize(("app", "nodes"), [("train.py", 2), ("train_fsdp.py", 1)])
+@pytest.mark.parametrize(("app", "nodes"), [("train.py", 2), slow("train_fsdp.py", 1)])
 def test_the_examples_end_with_an_unbroken_runs_weights(lab, cluster, app, nodes):
     keys = f"nodes={nodes} gpus_per_node=2 partition=grace runs_per_job=2"
     sweep = cluster.sweep(keys, "lr=1e-2,1e-2", "epochs=10", app=EXAMPLE.with_name(app))
@@ -58,7 +58,7 @@ def test_the_examples_end_with_an_unbroken_runs_weights(lab, cluster, app, nodes
 
 @pytest.mark.parametrize(
     ("framework", "options"),
-    [("lightning", ""), ("lightning", "trainer={'strategy': 'fsdp'}"), ("transformers", "")],
+    [("lightning", ""), slow("lightning", "trainer={'strategy': 'fsdp'}"), slow("transformers", "")],
     ids=["lightning", "lightning with FSDP", "transformers"],
 )
 def test_the_frameworks_end_with_an_unbroken_runs_weights(lab, cluster, gpu_log, framework, options):
@@ -83,9 +83,9 @@ ECC_WHILE_TRAINING = """
 @pytest.mark.parametrize(
     ("env", "top", "words"),
     [
-        ({"GPU_LAB_BUSY": "1"}, "", "busy or unavailable"),
+        slow({"GPU_LAB_BUSY": "1"}, "", "busy or unavailable"),
         ({"GPU_LAB_INIT_HANG": "1"}, "", "the start of their driver did not end within 20 s"),
-        ({"GPU_LAB_ERROR": "214"}, "", "uncorrectable ECC error"),
+        slow({"GPU_LAB_ERROR": "214"}, "", "uncorrectable ECC error"),
         ({}, ECC_WHILE_TRAINING, "uncorrectable ECC error"),
     ],
     ids=["busy", "hangs at start", "ECC at start", "ECC while training"],

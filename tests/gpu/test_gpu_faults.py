@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from support import slow
 from support.interruptions import endings
 
 pytestmark = pytest.mark.usefixtures("stand_in")
@@ -117,7 +118,7 @@ def test_the_gpus_are_checked_again_only_after_a_failure_that_they_may_have_caus
     assert openers == ["rank=-", "rank=0", "rank=0", "rank=-", "rank=0"]
 
 
-@pytest.mark.parametrize("keys", [TWO, "gpus_per_node=4 gpus_per_rank=2"])
+@pytest.mark.parametrize("keys", [TWO, slow("gpus_per_node=4 gpus_per_rank=2")])
 def test_timeout_s_bounds_the_start_of_nccl(project, keys):
     project.app("dist_runtime.init(timeout_s=10)")
     output = project.sweep(f"{keys} max_restarts=0", GPU_LAB_NCCL_INIT_HANG="1").fails()
@@ -168,11 +169,11 @@ def test_a_collective_that_nccl_times_out_is_blamed_on_the_rank_that_did_not_joi
 
 LEAVING = {
     "returns": ("dist_runtime.init(); step(0)", "return", "step(1)", {}),
-    "destroys its group first": ("dist_runtime.init(); step(0)", "return dist.destroy_process_group()", "step(1)", {}),
-    "is stuck destroying it": (
+    "destroys its group first": slow("dist_runtime.init(); step(0)", "return dist.destroy_process_group()", "step(1)", {}),
+    "is stuck destroying it": slow(
         "dist_runtime.init(); step(0)", "dist.destroy_process_group()", "step(1)", {"GPU_LAB_NCCL_DESTROY_HANG": "1"},
     ),
-    "before NCCL has started": ("torch.cuda.set_device(RANK); dist.init_process_group('nccl')", "return", "step(0)", {}),
+    "before NCCL has started": slow("torch.cuda.set_device(RANK); dist.init_process_group('nccl')", "return", "step(0)", {}),
     "owes a message": ("dist_runtime.init()", "return", "x = torch.ones(1, device='cuda'); dist.recv(x, 1); x.item()", {}),
 }  # fmt: skip
 
@@ -204,6 +205,7 @@ def test_a_rank_0_that_evaluates_alone_is_left_alone_and_so_are_those_who_wait_f
     assert (endings(project), project.values()) == (["completed"], [3])
 
 
+@pytest.mark.slow
 def test_ranks_that_go_on_in_a_group_of_their_own_are_left_alone(project):
     project.app(
         top=TOP,

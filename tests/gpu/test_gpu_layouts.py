@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from support import slow
 from support.ranks import values_of
 
 pytestmark = pytest.mark.usefixtures("stand_in")
@@ -38,14 +39,14 @@ def gpus_opened(log):
     return [sorted({int(gpu) for rank, gpu in found if rank == str(wanted)}) for wanted in range(2)]
 
 
-@pytest.mark.parametrize("app", [ACCELERATE, LIGHTNING], ids=["accelerate", "lightning"])
+@pytest.mark.parametrize("app", [slow(ACCELERATE), LIGHTNING], ids=["accelerate", "lightning"])
 def test_frameworks_with_two_gpus_per_rank(project, gpu_log, app):
     project.app(app)
     project.sweep("gpus_per_node=4 gpus_per_rank=2").succeeds()
     assert gpus_opened(gpu_log) == [[0], [2]]
 
 
-@pytest.mark.parametrize("app", [ACCELERATE, LIGHTNING], ids=["accelerate", "lightning"])
+@pytest.mark.parametrize("app", [ACCELERATE, slow(LIGHTNING)], ids=["accelerate", "lightning"])
 def test_frameworks_in_tasks_that_see_only_their_own_gpu(cluster, gpu_log, app):
     cluster.app(f"    import torch; assert torch.cuda.device_count() == 1\n{app}")
     cluster.sweep("gpus_per_node=2 tasks_per_node=2 srun_args=['--gpus-per-task=1']").succeeds()

@@ -12,7 +12,7 @@ from dist_runtime.errors import CheckpointError
 from dist_runtime.protocol import progress
 from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint import trainings
-from support import ROOT
+from support import ROOT, slow
 from support.ranks import values_of
 from support.training import saved_steps
 
@@ -121,7 +121,7 @@ def lightnings_metrics_and_logs_are_those_of_an_unbroken_run(support):
     assert fit("broken") == (0, history) == (best, history)
 
 
-@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+@pytest.mark.parametrize("framework", [slow("lightning"), "transformers"])
 def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
     def run():
         del os.environ["RANK"]
@@ -139,7 +139,7 @@ def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
     values_of(1, tmp_path, run)
 
 
-@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+@pytest.mark.parametrize("framework", ["lightning", slow("transformers")])
 def test_a_fork_has_its_own_learning_rate_and_what_the_trainer_logs_is_passed_on(tmp_path, framework):
     def train(rate, **options):
         if framework == "lightning":

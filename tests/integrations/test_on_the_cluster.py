@@ -48,6 +48,7 @@ def test_a_preemption_redoes_no_step_and_a_crash_those_since_the_last_save(lab, 
     assert [attempt.saved_step for attempt in cluster.status(1).attempts[:2]] == [3, 8]
 
 
+@pytest.mark.slow
 def test_accelerate_sees_the_world_and_resumes_with_should_stop(lab, cluster):
     assert preempt_run_1(lab, cluster, ACCELERATE) == list(range(1, 11))
     assert endings(cluster, 1) == ["preemption", "completed"]

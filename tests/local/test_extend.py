@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from support.project import NO_TORCH
 
 EXTEND = f"{NO_TORCH} extend=true"
@@ -25,6 +27,7 @@ def test_two_at_once_run_each_new_point_once_with_todays_code(project):
     assert runs[0]["code"] == runs[1]["code"] != runs[2]["code"]
 
 
+@pytest.mark.slow
 def test_a_sweeper_that_is_still_at_work_numbers_its_runs_after_the_added_ones(project):
     project.app("report(x=cfg.x)\nif cfg.x == 0: wait_for_file('go')\nreturn cfg.x")
     first = project.sweep(NO_TORCH, "x=0,1", "hydra.sweeper.max_batch_size=1")

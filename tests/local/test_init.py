@@ -81,6 +81,7 @@ def test_init_adopts_a_group_that_the_app_made(project):
     assert_world(project.reports(), nodes=1, per_node=2)
 
 
+@pytest.mark.slow
 def test_an_app_that_spawns_its_own_workers(project):
     project.app(
         top="""

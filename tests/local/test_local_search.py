@@ -6,6 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from dist_runtime import load_checkpoint, load_results
+from support import slow
 from support.project import NO_TORCH
 
 
@@ -28,7 +29,7 @@ RANKS_BADLY = """
 """
 
 
-@pytest.mark.parametrize("has_checkpointer", [False, True])
+@pytest.mark.parametrize("has_checkpointer", [False, slow(True)])
 def test_bad_trials_are_stopped_early(project, has_checkpointer):
     steps = "dist_runtime.Checkpointer({}).steps(10**6)" if has_checkpointer else "range(10**6)"
     project.app(RANKS_BADLY.format(steps=steps))
