@@ -69,6 +69,7 @@ def _attempt(view: RunState, attempt: Attempt) -> dict[str, Any]:
         "first_step": attempt.steps and attempt.steps.first,
         "last_step": attempt.steps and attempt.steps.last,
         "saved_step": attempt.saved_step,
+        "result": attempt.result,
         "peak_memory_bytes": attempt.usage and attempt.usage.memory_bytes,
         "cpus_used": cpus_used(attempt),
         "peak_gpu_memory_bytes": (attempt.usage and attempt.usage.gpu_bytes) or None,

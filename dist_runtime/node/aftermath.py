@@ -69,5 +69,5 @@ def _explain(context: JobContext, writers: list[StatusWriter], status: int, said
         each.failure and each.failure.what.startswith("did not start") for each in writers[0].attempts[-1:]
     )
     if SlurmError(said).is_refusal and (status == _BAD_USAGE or is_repeated):
-        return Failure(host, f"{what} Check hydra.launcher.srun_args.", "setup")
+        return Failure(host, f"{what.rstrip('.')}. Check hydra.launcher.srun_args.", "setup")
     return Failure(host, what, "rendezvous", traceback=last_words)

@@ -49,17 +49,32 @@ def as_strict_json(values: Values) -> dict[str, int | float | str]:
 def read_kept(path: Path) -> list[Line]:
     """The calls in their order, without those of steps that a restart has undone."""
     kept: list[Line] = []
-    first_own = 0  # of the attempt that is being read
+    first_own, has_resumed = 0, False  # of the attempt that is being read
     for line in _lines(path):
         if line.step is not None:
             kept.append(line)
         elif line.is_start:
-            first_own = len(kept)
+            first_own, has_resumed = len(kept), False
         elif (resumed_at := line.resumed_at) is not None:
             earlier = [each for each in kept[:first_own] if each.at is None or each.at <= resumed_at]
             own = [replace(each, step=resumed_at) if each.is_counted else each for each in kept[first_own:]]
-            kept, first_own = earlier + own, len(earlier)
-    return kept
+            kept, first_own, has_resumed = earlier + own, len(earlier), True
+    own = kept[first_own:]
+    return kept if has_resumed else [*_not_past(own, kept[:first_own]), *own]
+
+
+def _not_past(own: list[Line], earlier: list[Line]) -> Iterator[Line]:
+    """Earlier attempts' calls, without what lies beyond those of a last one that tells no steps."""
+    counts_anew = any(line.is_counted for line in own)
+    last_steps = {name: line.step or 0 for line in own for name in line.values}
+    for line in earlier:
+        step = line.step or 0
+        if line.at is not None:
+            yield line
+        elif not (line.is_counted and counts_anew):
+            values = {name: each for name, each in line.values.items() if step <= last_steps.get(name, step)}
+            if values:
+                yield replace(line, values=values)
 
 
 def read_history(path: Path) -> History:

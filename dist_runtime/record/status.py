@@ -102,6 +102,7 @@ class Attempt(Struct, frozen=True):
     slot: int = 0
     usage: Usage | None = None
     saved_in: str = ""  # the folder of its last checkpoint
+    result: Any = None  # the run's, if this completed it; `resume --set` may take the run further
 
     @property
     def account(self) -> str:

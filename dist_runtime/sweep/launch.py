@@ -64,7 +64,7 @@ class SweepLauncher:
                 "next runs. Use hydra/sweeper=dist_search, or start the command in tmux or as a small job."
             )
         older_id = None if launcher.extend else output_dirs.replaceable_sweep(asked)
-        if warning := presets.why_ignored(loader, config):
+        for warning in filter(None, [presets.why_ignored(loader, config), *presets.beaten_overrides(config)]):
             log.warning("%s", warning)
         self._sweep_state = SweepState(self._record, is_local=is_local)
         self._submitter = Submitter(self._sweep_state, self._sweep)

@@ -16,7 +16,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
 from dist_runtime.record.status import RunStatus
 from dist_runtime.sweep import changes, overrides
-from dist_runtime.sweep.plan import code_snapshot, validation
+from dist_runtime.sweep.plan import code_snapshot, sbatch_options, validation
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit.submitter import Submitter, check
@@ -96,6 +96,8 @@ def _with_changes(
             "point. To go on with another value, give the trial's folder to a new run as start_from."
         )
     run = changes.changed(view.run, texts, sweep_state.record.output_dir(sweep, view.run, view.first_job_id))
+    if view.state == "completed" and not any(each.can_resume for each in view.attempts):
+        log.warning("Run #%d has no Checkpointer, so it begins again unless it resumes by itself", view.index)
     return dataclasses.replace(view, run=replace(run, changed_in=plan))
 
 
@@ -126,7 +128,7 @@ def _regroup(sweep_state: SweepState, views: list[RunState], changed: dict[str, 
     for view in views:
         old = sweep_state.group_of(view)
         if id(old) not in groups:
-            groups[id(old)] = Group(_merged(old.keys, changed), [], old.search)
+            groups[id(old)] = Group(sbatch_options.with_changes(old.keys, changed), [], old.search)
         groups[id(old)].runs.append(view.run)
     return list(groups.values())
 
@@ -186,11 +188,6 @@ def _parse(keys: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"{problem} For a key of the app's own, write --set {text}.")
         OmegaConf.update(changed, key, override.value())
     result: Any = OmegaConf.to_container(changed)
-    return dict(result)
-
-
-def _merged(keys: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(changed.get("additional_parameters", {}), dict):
+    if not isinstance(result.get("additional_parameters", {}), dict):
         raise UsageError("Name the sbatch option to change: additional_parameters.NAME=VALUE.")
-    options = {**(keys.get("additional_parameters") or {}), **changed.get("additional_parameters", {})}
-    return {**keys, **changed, "additional_parameters": options}
+    return dict(result)

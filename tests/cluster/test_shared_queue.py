@@ -31,7 +31,9 @@ def test_a_job_that_is_stuck_in_the_queue_holds_up_nothing_and_is_cancelled(lab,
 
 def test_slots_that_fit_no_node_are_refused(lab, cluster):
     cluster.app("pass")
-    assert "The site has:" in cluster.sweep("runs_at_once=5 gpus_per_node=1", "x=range(10)").fails()
+    refusal = cluster.sweep("runs_at_once=5 gpus_per_node=1", "x=range(10)").fails()
+    assert "The site has:" in refusal
+    assert "5 runs (hydra.launcher.runs_at_once)" in refusal
     assert not lab.run("squeue", "-h")
 
 

@@ -1,4 +1,4 @@
-"""Adding points to a sweep."""
+"""Adding points to a sweep, and taking a run further."""
 
 import shutil
 
@@ -50,3 +50,21 @@ def test_cancel_on_a_copy_leaves_the_original_alone(project):
     assert "This is a copy of the sweep in" in project.cli("cancel", "copy").fails()
     project.write("go", "")
     sweep.succeeds()
+
+
+def test_a_run_that_is_taken_further_and_killed_keeps_its_earlier_result_and_its_last_metric(project):
+    project.app(
+        """
+        from dist_runtime.rank import metric_log
+        for loss in (1, 0.5):
+            dist_runtime.log_metrics({"loss": loss + cfg.x})
+            metric_log.flush(in_full=loss == 1)
+        if cfg.x:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 7
+        """
+    )
+    project.sweep(f"{NO_TORCH} max_restarts=0").succeeds()
+    assert "it begins again" in project.cli("resume", "sweep", "0", "--set", "x=1", "--wait").fails()
+    (run,) = project.runs()
+    assert ([each["result"] for each in run["attempts"]], run["metrics"]) == ([7, None], {"loss": 1.5})

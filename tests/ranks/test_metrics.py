@@ -1,5 +1,6 @@
 """`log_metrics` without a supervisor, and what is read back."""
 
+import functools
 import math
 import os
 
@@ -70,6 +71,24 @@ def test_after_a_restart_each_step_has_the_values_that_were_kept(tmp_path):
     values_of(1, tmp_path, lambda: train(1, dies_at=None))
     kept = [{"step": step, "loss": int(step >= 4), "after": int(step >= 4)} for step in range(10)]
     assert history(tmp_path) == [kept[0] | {"before": 1}, *kept[1:]]
+
+
+@pytest.mark.parametrize(
+    ("attempts", "losses"),
+    [
+        ([[None] * 5, [None] * 2], [1, 1]),
+        ([range(5), range(2)], [1, 1]),
+        ([range(5), [0], range(3, 4)], [1, 0, 0, 2]),  # from a checkpoint of the app's own
+    ],
+)
+def test_an_attempt_that_ends_sooner_has_no_tail_from_an_earlier_one(tmp_path, attempts, losses):
+    def log(attempt, steps):
+        for step in steps:
+            log_metrics({"loss": attempt}, step)
+
+    for attempt, steps in enumerate(attempts):
+        values_of(1, tmp_path, functools.partial(log, attempt, steps))
+    assert history(tmp_path) == [{"step": step, "loss": loss} for step, loss in enumerate(losses)]
 
 
 def test_what_a_checkpoint_holds_is_on_disk_with_it(tmp_path):

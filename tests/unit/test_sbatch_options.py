@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.sweep.plan import layout, sbatch_options, validation
+from dist_runtime.sweep.plan import layout, presets, sbatch_options, validation
 from dist_runtime.sweep.submit import sbatch_request
 
 
@@ -108,3 +109,32 @@ def test_tasks_without_ntasks_per_node():
 def test_refusals(written, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         request(**written)
+
+
+@pytest.mark.parametrize(
+    "preset",
+    [
+        {"additional_parameters": {"time": "00:15:00", "mem": "1G", "qos": "low"}},
+        {"setup": ["#SBATCH -t 15 --mem=1G --qos=low", "module load cuda"]},
+    ],
+)
+@pytest.mark.parametrize("time", [{"timeout_min": 600}, {"additional_parameters": {"time": "10:00:00"}}])
+def test_what_resume_changes_beats_the_presets_options(preset, time):
+    keys = sbatch_options.with_changes(preset, {"mem_gb": 8, **time})
+    options = keys.pop("additional_parameters")
+    assert request(None, options, **keys)[1] == request(timeout_min=600, mem_gb=8, qos="low")[1]
+
+
+def test_a_key_on_the_command_line_that_an_option_beats_is_named():
+    launcher = {"additional_parameters": {"time": 15, "qos": "low"}, "setup": ["#SBATCH -A lab"]}
+    given = [f"hydra.launcher.{key}" for key in ("timeout_min=600", "account=mine", "nodes=2")]
+    config = OmegaConf.create({"hydra": {"launcher": launcher, "overrides": {"hydra": given}}})
+    account, time = presets.beaten_overrides(config)
+    assert ("account=lab" in account, "timeout_min has no effect" in time) == (True, True)
+
+
+def test_only_the_variables_that_no_key_beats_serve():
+    names = {"ACCOUNT": "other", "PARTITION": "grace", "TIMELIMIT": "7", "JOB_NAME": "app", "EXPORT": "NONE"}
+    env = {f"SBATCH_{name}": value for name, value in names.items()}
+    serving = sbatch_options.variables_that_serve({"account": "lab", "timeout_min": 15, "name": "app"}, env)
+    assert serving == ["SBATCH_EXPORT", "SBATCH_JOB_NAME", "SBATCH_PARTITION"]

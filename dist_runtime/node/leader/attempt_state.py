@@ -191,7 +191,7 @@ class AttemptState:
             parts.append(f"{name_ranks(self.finished)} had already returned, and left the others waiting")
         if others:
             parts.append(f"{name_ranks(others)} failed too")
-        if ended:
+        if ended and not cause.what.startswith("did not start"):
             parts.append(f"we ended {name_ranks(ended)}")
         parts += [loss.headline for loss in self.lost[:3] if loss is not cause]
         return f"({'; '.join(parts)})" if parts else ""

@@ -124,6 +124,7 @@ class StatusWriter:
         lost = [loss.host for loss in state.lost if has_evidence]
         if failure is not None and failure.kind == "exception":
             self.write()  # to learn whether the sweep folder may be why
+        result = state.result if state.is_complete else None
         self._amend(
             disk_trouble=str(self.trouble.strerror) if self.trouble and failure else "",
             ended=time.time(),
@@ -137,14 +138,16 @@ class StatusWriter:
             usage=state.usage or self.attempts[-1].usage,
             saved_blind=state.saved_blind,
             can_resume=state.can_resume,
+            result=result,
         )
         follows = restart_policy.what_follows_for_run(self.attempts, self._context.batch.policy)
-        result = state.result if state.is_complete else None
         self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
-        if state.stopped_early_at is not None and not state.is_complete:
-            self.status = replace(
-                self.status, result=self._last_value(), stopped_early_at=state.stopped_early_at
-            )
+        if not state.is_complete and not self.status.is_live:
+            latest, search = self._record_latest_metrics(), self._context.batch.search
+            if search is not None and state.stopped_early_at is not None:
+                result = metrics.as_strict_json(latest).get(str(search.metric))
+                self._amend(result=result)
+                self.status = replace(self.status, result=result, stopped_early_at=state.stopped_early_at)
         return follows
 
     def tell(self, outlook: str) -> None:
@@ -188,13 +191,14 @@ class StatusWriter:
             if self.trouble is None:
                 return
 
-    def _last_value(self) -> object:
-        """That of the search's metric. A trial that we have killed may not have put its latest on record."""
-        search, latest = self._context.batch.search, metrics.read_latest(self.record.metrics_file)
+    def _record_latest_metrics(self) -> metrics.Values:
+        """Take them from the history, since a rank that was killed has not put its last on record."""
+        latest = metrics.read_latest(self.record.metrics_file)
         with contextlib.suppress(OSError):
             latest |= metrics.latest_of(metrics.read_kept(metrics.history_file(self.output_dir)))
-            files.write(self.record.metrics_file, latest)
-        return metrics.as_strict_json(latest).get(str(search and search.metric))
+            if latest and self._may_write() and not self._is_resumed_elsewhere():
+                files.write(self.record.metrics_file, latest)
+        return latest
 
     def _take(self, found: RunStatus | None) -> RunStatus:
         """The status with which this job begins. It claims a run that no job of our batch has had."""

@@ -6,6 +6,8 @@ from typing import Any
 from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from dist_runtime.sweep import overrides
+from dist_runtime.sweep.plan import sbatch_options
 from dist_runtime.sweep.plan.settings import Keys
 
 _STOCK = "hydra/launcher/submitit_slurm"
@@ -38,3 +40,19 @@ def why_ignored(loader: ConfigLoader, config: DictConfig) -> str:
                 "hydra/launcher=my_site."
             )
     return ""
+
+
+def beaten_overrides(config: DictConfig) -> list[str]:
+    """A warning for each launcher key on the command line whose place an sbatch option takes."""
+    given = {key.removeprefix("hydra.launcher.") for key in overrides.as_texts(config.hydra.overrides.hydra)}
+    nodes = {
+        key: OmegaConf.select(config.hydra.launcher, key, throw_on_resolution_failure=False)
+        for key in ("setup", "additional_parameters")
+    }
+    keys = {key: OmegaConf.to_container(node) for key, node in nodes.items() if OmegaConf.is_config(node)}
+    return [
+        f"hydra.launcher.{name} has no effect, since the sbatch option {option}={value} in "
+        "additional_parameters or setup takes its place. Change that one, or take it out."
+        for name in sorted(given)
+        for option, value in sbatch_options.options_that_beat([name], keys).items()
+    ]

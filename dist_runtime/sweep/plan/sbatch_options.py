@@ -7,7 +7,7 @@ variable.
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dist_runtime.errors import UsageError
@@ -48,14 +48,9 @@ _VARIABLES: dict[str, tuple[str, tuple[str, ...]]] = {
     "SBATCH_MEM_PER_CPU": ("mem-per-cpu", _MEMORY_KEYS),
     "SBATCH_MEM_PER_GPU": ("mem-per-gpu", _MEMORY_KEYS),
 }
-# The first two are the defaults of their keys. The others would undo the sweep's array or its notice.
-_NEVER_FOR_SBATCH = (
-    "SBATCH_TIMELIMIT",
-    "SBATCH_JOB_NAME",
-    "SBATCH_SIGNAL",
-    "SBATCH_ARRAY_INX",
-    "SBATCH_WAIT",
-)
+_DEFAULTS = {"SBATCH_TIMELIMIT": "timeout_min", "SBATCH_JOB_NAME": "name"}  # of these keys
+# The others would undo the sweep's array or its notice.
+_NEVER_FOR_SBATCH = (*_DEFAULTS, "SBATCH_SIGNAL", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
 _IN_A_LINE = re.compile(r""" +(?:--([\w-]+)[= ]|-(\w) *)("[^"]*"|'[^']*'|[^\s-]\S*)""")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
@@ -63,8 +58,7 @@ _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 def as_keys(keys: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
     """The keys, with the options that we act on moved into them. Raises UsageError."""
     folded = {key: None if value == "" and key != "name" else value for key, value in keys.items()}
-    options = {_option(name): value for name, value in (keys.get("additional_parameters") or {}).items()}
-    options |= _take_from_setup(folded)
+    options = _take_options(folded)
     folded["additional_parameters"] = {}
     for option in sorted(options, key=lambda option: option in _TOTALS):  # those need the nodes
         _set(folded, option, options[option])
@@ -83,6 +77,34 @@ def as_keys(keys: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
         folded["timeout_min"] = minutes(folded["timeout_min"])
     _move_gpu_type_to_gres(folded)
     return folded
+
+
+def options_that_beat(names: Collection[str], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Those in `setup` and `additional_parameters` that take the place of one of the named keys."""
+    options = _take_options(dict(keys))
+    return {option: value for option, value in options.items() if not _keys_of(option).isdisjoint(names)}
+
+
+def with_changes(keys: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys with changes that take effect, in whichever way the old value was given."""
+    changed = {**keys, **changes, "additional_parameters": keys.get("additional_parameters")}
+    beaten = options_that_beat(changes, changed)
+    kept = {option: value for option, value in _take_options(changed).items() if option not in beaten}
+    added = {_option(name): value for name, value in changes.get("additional_parameters", {}).items()}
+    return {**changed, "additional_parameters": kept | added}
+
+
+def variables_that_serve(keys: Mapping[str, Any], env: Mapping[str, str]) -> list[str]:
+    """The `SBATCH_*` variables that have a say in the job."""
+    folded = as_keys(keys, env)
+    hidden = variables_to_hide(folded["additional_parameters"])
+
+    def serves(variable: str) -> bool:
+        if key := _DEFAULTS.get(variable):
+            return minutes(env[variable]) == minutes(folded.get(key))
+        return variable not in hidden or as_keys(keys, {**env, variable: ""}) != folded
+
+    return sorted(name for name in env if name.startswith("SBATCH_") and serves(name))
 
 
 def variables_to_hide(additional_parameters: Mapping[str, object]) -> list[str]:
@@ -110,6 +132,18 @@ def _option(name: object) -> str:
             f"{name!r} in additional_parameters is no sbatch option. Use a long name, like mail-type."
         )
     return option
+
+
+def _keys_of(option: str) -> set[str]:
+    """The keys whose place an option takes."""
+    renamed = {**_NUMBERS, **_TOTALS, "signal": "signal_delay_s", "job-name": "name", "mem": "mem_gb"}
+    return {option.replace("-", "_"), renamed.get(option, option)}
+
+
+def _take_options(keys: dict[str, Any]) -> dict[str, Any]:
+    """Those in `additional_parameters`, and those that `_take_from_setup` takes."""
+    options = {_option(name): value for name, value in (keys.get("additional_parameters") or {}).items()}
+    return options | _take_from_setup(keys)
 
 
 def _take_from_setup(keys: dict[str, Any]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """`dry_run=true`: what a sweep would do, and what can be known to go wrong, with nothing submitted."""
 
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code, Group, Run
+from dist_runtime.scheduler import environment
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
 from dist_runtime.search import space
-from dist_runtime.sweep.plan import output_dirs
+from dist_runtime.sweep.plan import output_dirs, sbatch_options
 from dist_runtime.sweep.plan.planner import Planner, as_current
 from dist_runtime.sweep.status.display import printable
 from dist_runtime.sweep.submit import submitter
@@ -34,12 +34,12 @@ def rehearse(
     for group in groups:
         summary = target.shape(target.settings(group.keys), group).summary
         for run in _as_they_may_be(group):
-            print(printable(f"Run #{run.index} ({' '.join(run.overrides)}): {summary}"))
+            print(printable(f"Run #{run.index} ({' '.join(run.overrides) or 'no overrides'}): {summary}"))
             problems += [f"Run #{run.index}: {problem}" for problem in _config_problems(planner, run)]
         if script := submitter.prepare(target, group, code, jobs=len(group.runs)).script:
             print(f"\n{printable(script)}")
-            if variables := sorted(name for name in os.environ if name.startswith("SBATCH_")):
-                print(f"Where no key sets their options, these serve: {', '.join(variables)}")
+            if variables := sbatch_options.variables_that_serve(group.keys, environment.outside_any_job()):
+                print(f"From your environment, these serve: {', '.join(variables)}")
             first_job = submitter.prepare(target, group, code)
             warnings += filter(None, [first_job.warning()])
             try:

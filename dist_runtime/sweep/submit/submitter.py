@@ -76,7 +76,7 @@ class Submitter:
                 log.warning("%s", warning)
         views = [view for view in self.sweep_state.look(asking=False) if view.index in indices]
         if len(views) > MANY_RUNS or any(view.queue for view in views):
-            log.info("Submitted as jobs %s", ", ".join(jobs) or "none")
+            log.info("Job ids: %s", ", ".join(jobs) or "none yet")
         if len(views) <= MANY_RUNS and not any(group.search for group in groups):
             for view in views:
                 job = "queued" if view.queue else f"job {view.job_id}"

@@ -109,7 +109,15 @@ class SlurmTarget:
 
         def rehearse() -> str:
             with tempfile.TemporaryDirectory() as folder:
-                return self._scheduler.rehearse(asked, Path(folder, "rehearsal.sh"))
+                try:
+                    return self._scheduler.rehearse(asked, Path(folder, "rehearsal.sh"))
+                except UsageError as refusal:
+                    if batch.slots.count == 1:
+                        raise
+                    raise UsageError(
+                        f"{refusal}\nThe job asks for the resources of {batch.slots.count} runs "
+                        "(hydra.launcher.runs_at_once)."
+                    ) from None
 
         return Prepared(
             replace(
