@@ -127,7 +127,7 @@ def test_what_resume_changes_beats_the_presets_options(preset, time):
 
 def test_a_key_on_the_command_line_that_an_option_beats_is_named():
     launcher = {"additional_parameters": {"time": 15, "qos": "low"}, "setup": ["#SBATCH -A lab"]}
-    given = [f"hydra.launcher.{key}" for key in ("timeout_min=600", "account=mine", "nodes=2")]
+    given = [f"hydra.launcher.{key}" for key in ("timeout_min=600", "account=mine", "name=${hydra.job.id}")]
     config = OmegaConf.create({"hydra": {"launcher": launcher, "overrides": {"hydra": given}}})
     account, time = presets.beaten_overrides(config)
     assert ("account=lab" in account, "timeout_min has no effect" in time) == (True, True)

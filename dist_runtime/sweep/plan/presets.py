@@ -44,7 +44,8 @@ def why_ignored(loader: ConfigLoader, config: DictConfig) -> str:
 
 def beaten_overrides(config: DictConfig) -> list[str]:
     """A warning for each launcher key on the command line whose place an sbatch option takes."""
-    given = {key.removeprefix("hydra.launcher.") for key in overrides.as_texts(config.hydra.overrides.hydra)}
+    texts: Any = OmegaConf.to_container(config.hydra.overrides.hydra)  # as written, and not resolved
+    given = {key.removeprefix("hydra.launcher.") for key in overrides.as_texts(texts)}
     nodes = {
         key: OmegaConf.select(config.hydra.launcher, key, throw_on_resolution_failure=False)
         for key in ("setup", "additional_parameters")
