@@ -28,6 +28,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.timeout(1800)  # `many` starts 172 worlds
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("lines", [(130, 230), slow(range(0, 2 * snapshots.LINES, 7))], ids=["few", "many"])
 def test_a_kill_at_any_instant_of_a_snapshot_ends_in_the_same_weights(tmp_path, wrap, lines):
