@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -108,16 +108,12 @@ class SlurmTarget:
         )
 
         def rehearse() -> str:
-            with tempfile.TemporaryDirectory() as folder:
-                try:
-                    return self._scheduler.rehearse(asked, Path(folder, "rehearsal.sh"))
-                except UsageError as refusal:
-                    if batch.slots.count == 1:
-                        raise
-                    raise UsageError(
-                        f"{refusal}\nThe job asks for the resources of {batch.slots.count} runs "
-                        "(hydra.launcher.runs_at_once)."
-                    ) from None
+            with tempfile.TemporaryDirectory() as folder, _naming_the_slots(batch.slots):
+                return self._scheduler.rehearse(asked, Path(folder, "rehearsal.sh"))
+
+        def submit() -> Submission:
+            with _naming_the_slots(batch.slots):
+                return self._scheduler.submit(asked, self._record.script_file(batch.number))
 
         return Prepared(
             replace(
@@ -130,7 +126,7 @@ class SlurmTarget:
                 logs=(str(asked.logs.base), asked.logs.pattern),
             ),
             script.render(asked),
-            functools.partial(self._scheduler.submit, asked, self._record.script_file(batch.number)),
+            submit,
             rehearse,
             functools.partial(time_limit_warning, asked),
         )
@@ -219,3 +215,15 @@ def _count_gpus(timeout_s: int) -> int:
             "nvidia-smi. If the machine is merely slow, raise hydra.launcher.rendezvous_timeout_s."
         ) from None
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
+
+
+@contextlib.contextmanager
+def _naming_the_slots(its_slots: Slots) -> Iterator[None]:
+    """Add to a refusal why the job asks for more than the keys say."""
+    try:
+        yield
+    except UsageError as refusal:
+        if its_slots.count == 1:
+            raise
+        why = f"The job asks for the resources of {its_slots.count} runs (hydra.launcher.runs_at_once)."
+        raise UsageError(f"{refusal}\n{why}") from None
