@@ -35,8 +35,6 @@ def compare(lab: Lab, runs: int) -> Iterator[str]:
     def measure(name: str) -> dict[str, float]:
         with lab.turn("waiting.py") as turn:
             (turn.path / "lengths.json").write_text(json.dumps(LENGTHS_S))
-            # A turn mostly waits, and meanwhile a machine may drop torch's files from its cache.
-            subprocess.run([sys.executable, "-c", "import hydra, torch._dynamo"], check=True)
             _start(turn, name)
             wall_s = turn.await_note("done")["at"] - turn.began
             began, ended = ([note["at"] for note in turn.notes(event)] for event in ("began", "ended"))
