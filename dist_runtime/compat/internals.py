@@ -49,6 +49,20 @@ CONFIG_SOURCES = Internal("hydra._internal.sources_registry", "SourcesRegistry.r
 BASIC_SWEEPER = Internal(
     "hydra._internal.core_plugins.basic_sweeper", "BasicSweeper", "telling whether a sweeper needs results"
 )
+VALIDATE_BATCH = Internal(
+    "hydra.plugins.sweeper",
+    "Sweeper.validate_batch_is_legal",
+    "a quick start of a large sweep",
+    ("batch",),
+    is_optional=True,
+)
+APPLY_OVERRIDES = Internal(
+    "hydra._internal.config_loader_impl",
+    "ConfigLoaderImpl._apply_overrides_to_config",
+    "a quick start of a large sweep",
+    ("overrides", "cfg"),
+    is_optional=True,
+)
 INSTANTIATE_LAUNCHER = Internal(
     "hydra.core.plugins",
     "Plugins.instantiate_launcher",
@@ -66,7 +80,7 @@ INSTANTIATE_SWEEPER = Internal(
 RESOLVERS = Internal(
     "omegaconf.basecontainer", "BaseContainer._resolvers", "the resolvers of Hydra's callbacks"
 )
-NODE_METADATA = Internal("omegaconf.base", "Metadata", "a quicker start of each rank", is_optional=True)
+NODE_METADATA = Internal("omegaconf.base", "Metadata", "quicker copies of configs", is_optional=True)
 HYDRA = [RESOLVERS, RUN_HYDRA, CREATE_HYDRA, SEARCH_PATH, CALLBACKS, CONFIG_SOURCES, BASIC_SWEEPER]
 SUBMITIT_EXPORT = Internal(
     "submitit.helpers",

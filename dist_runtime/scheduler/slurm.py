@@ -43,7 +43,7 @@ class SlurmScheduler(Scheduler):
     """Submits, lists and cancels jobs, and asks less often the longer it has waited."""
 
     def __init__(self) -> None:
-        self._started = time.monotonic()
+        self._started = self._woke = time.monotonic()
         self._next_question = 0.0
         self._is_unreachable = False
 
@@ -68,7 +68,10 @@ class SlurmScheduler(Scheduler):
             return _sbatch(request, script_file, "--test-only").strip()
 
     def pause(self, meanwhile: Callable[[], object] = bool) -> None:
-        time.sleep(self._slowing(0.2, 5))
+        # Reading the record takes about 1% of the time, so a small sweep's end is seen sooner.
+        looked_s = time.monotonic() - self._woke
+        time.sleep(min(self._slowing(0.2, 5), max(1, 100 * looked_s)))
+        self._woke = time.monotonic()
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_question

@@ -14,7 +14,7 @@ from hydra.core.utils import JobReturn, JobRuntime
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from dist_runtime.compat import cpython, guards, internals
+from dist_runtime.compat import cpython, guards, hydra_sweeps, internals
 from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
@@ -45,6 +45,7 @@ class SweepLauncher:
 
     def __init__(self, context: HydraContext, task: Task, config: DictConfig, *, is_local: bool) -> None:
         guards.check(*internals.HYDRA)  # here, so that no job waits in the queue only to find that out
+        hydra_sweeps.speed_up_validation()
         self._config, self._hydra, self._callbacks = config, config.hydra, context.callbacks
         presets.complete(config)
         loader, launcher = context.config_loader, config.hydra.launcher

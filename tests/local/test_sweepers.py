@@ -11,11 +11,11 @@ COUNTS_COMPOSITIONS = """
 """
 
 
-@pytest.mark.parametrize(("keys", "by_us"), [("", 1), ("ranks_per_node=${x}", 3)])
-def test_runs_are_composed_again_only_if_something_can_vary(project, keys, by_us):
+@pytest.mark.parametrize(("keys", "to_plan"), [("", 1), ("ranks_per_node=${x}", 3)])
+def test_runs_are_composed_again_only_if_something_can_vary(project, keys, to_plan):
     project.app("pass", top=COUNTS_COMPOSITIONS, config="x: 1")
     project.sweep(f"{keys} runs_per_job=3 {NO_TORCH}", "x=1,1,1").succeeds()
-    assert len(project.reports(composed=True)) == 3 + by_us
+    assert len(project.reports(composed=True)) == 1 + to_plan
     assert sorted(path.name for path in project.path.glob("sweep/[0-9]*")) == ["0", "1", "2"]
 
 

@@ -1,7 +1,6 @@
 """From a run's overrides to all that is decided about it. Nothing here writes or submits."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +10,11 @@ from typing import Any
 import psutil
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.object_type import ObjectType
 from msgspec.structs import replace
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from dist_runtime.compat.hydra_sweeps import Choices
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import JOB_ID_MARK, CachedValue, Group, Run
 from dist_runtime.record.search import Search
@@ -50,10 +49,10 @@ class Planner:
     def __init__(self, loader: ConfigLoader, master: DictConfig) -> None:
         self._loader, self._master = loader, master
         self._patterns: dict[tuple[str, ...], PlannedRun] = {}
-        self._is_group = functools.cache(lambda key: bool(loader.get_group_options(key, ObjectType.CONFIG)))
+        self._choices = Choices(loader, master)
 
     def plan(self, overrides: Sequence[str], index: int) -> PlannedRun:
-        choices = tuple(filter(self._shapes_hydra, overrides))
+        choices = self._choices.among(overrides)
         pattern = self._patterns.get(choices)
         if pattern is None:
             config = self.compose(overrides, index)
@@ -73,14 +72,6 @@ class Planner:
             config.hydra.job.id = JOB_ID_MARK
             config.hydra.job.num = index
         return config
-
-    def _shapes_hydra(self, override: str) -> bool:
-        """Whether an override can change a key under `hydra`.
-
-        A config group can set any key under `hydra`. A plain value reaches one only by interpolation.
-        """
-        key = re.split("[=@]", override.lstrip("+~"), maxsplit=1)[0]
-        return key.startswith("hydra") or self._is_group(key)
 
 
 def group_by_keys(planned: list[PlannedRun], search: Search | None = None) -> list[Group]:
