@@ -6,7 +6,6 @@ Composing takes a tenth of a second or more, and a sweeper does it for every run
 import contextlib
 import copy
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import wrapt
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from dist_runtime.compat import guards, internals, omegaconf_copies
 
@@ -41,8 +40,10 @@ class Choices:
         return tuple(filter(self._is_choice, overrides))
 
     def _is_choice(self, override: str) -> bool:
-        key = re.split("[=@]", override.lstrip("+~"), maxsplit=1)[0]
-        return key.startswith("hydra") or key in self._aliases or self._is_group(key)
+        target, _, value = override.lstrip("+~").partition("=")
+        key = target.partition("@")[0]
+        is_dict = value.lstrip().startswith("{")  # a plain value to Hydra, also under a group's name
+        return key.startswith("hydra") or key in self._aliases or (self._is_group(key) and not is_dict)
 
 
 @functools.cache
@@ -76,10 +77,21 @@ def _known_to_be_legal(
     parse, legal = functools.cache(OverridesParser.create(loader).parse_override), set()
     for chosen, runs in by_choices.items():
         with contextlib.suppress(Exception):  # Hydra meets it again as it composes the runs that are left
-            shared = loader.load_sweep_config(master, list(chosen))
+            composed = loader.load_sweep_config(master, list(chosen))
+            if _reads_plain_values(composed.hydra.job):
+                continue
+            shared = copy.deepcopy(composed)
+            with open_dict(shared):
+                del shared["hydra"]  # most of what each run would copy
             for run in runs:
                 values = [parse(override) for override in run if override not in chosen]
                 if not any(value.is_sweep_override() for value in values):
                     ConfigLoaderImpl._apply_overrides_to_config(values, copy.deepcopy(shared))
                     legal.add(run)
     return legal
+
+
+def _reads_plain_values(job: DictConfig) -> bool:
+    """Whether the keys of `hydra.job` that Hydra resolves as it composes may depend on a run's values."""
+    raw: Any = OmegaConf.to_container(job)
+    return "${" in str([raw.get("env_copy"), raw.get("config")])

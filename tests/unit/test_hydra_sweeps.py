@@ -27,7 +27,7 @@ class OnlyValidates(Sweeper):
 @pytest.fixture
 def sweeper(tmp_path):
     files = {
-        "conf/config.yaml": "{defaults: [_self_, {model: small}, {optimizer_under_test: typed}], x: 0, "
+        "conf/config.yaml": "{defaults: [_self_, {model: small}, {optimizer_under_test: typed}], x: PATH, "
         f"sizes: [1, 2], hydra: {{searchpath: ['file://{tmp_path}/library']}}}}",
         "conf/model/small.yaml": "width: 1",
         "conf/model/deep.yaml": "depth: 2",
@@ -48,7 +48,7 @@ def sweeper(tmp_path):
 def test_choices_are_told_from_plain_values(sweeper):
     choices = hydra_sweeps.Choices(sweeper.hydra_context.config_loader, sweeper.config)
     chosen = ("model=deep", "+model@other=small", "~model", "+experiment=one", "hydra.job.name=a")
-    assert choices.among(["x=1", *chosen, "model.width=2", "+y=model"]) == chosen
+    assert choices.among(["x=1", *chosen, "model.width=2", "model={width:2}", "+y=model"]) == chosen
 
 
 def test_an_alias_counts_as_a_choice(sweeper):
@@ -89,6 +89,8 @@ def test_legal_runs_are_composed_once_for_each_choice(sweeper, monkeypatch):
         "model=deep model.width=2",
         "+experiment=two",
         "hydra.typo=1",
+        "model.width=2 ~model={width:1}",
+        "+tag=${hydra.runtime.choices.model} ~tag=small",
     ],
 )
 def test_the_error_is_hydras_own_for_the_first_bad_run(sweeper, overrides):
@@ -98,3 +100,9 @@ def test_the_error_is_hydras_own_for_the_first_bad_run(sweeper, overrides):
     with pytest.raises(type(unpatched.value)) as patched:
         sweeper.validate_batch_is_legal(batch)
     assert str(patched.value) == str(unpatched.value)
+
+
+def test_a_plain_value_that_hydra_reads_as_it_composes_is_checked_for_every_run(sweeper):
+    batch = [["hydra.job.env_copy=[${x}]", "x=PATH"], ["hydra.job.env_copy=[${x}]", "x=NOT_SET"]]
+    with pytest.raises(KeyError, match="NOT_SET"):
+        sweeper.validate_batch_is_legal(batch)
