@@ -96,7 +96,7 @@ def test_concurrent_jobs_on_one_node(cluster, ports):
         ("", {}, ["eth0", None]),
         ("network_interface=eth0", {}, ["eth0", "=eth0"]),
         ("network_interface=eth0", {"GLOO_SOCKET_IFNAME": "a", "NCCL_SOCKET_IFNAME": "b"}, ["a", "b"]),
-        ("", {"GLOO_SOCKET_IFNAME": "a"}, ["a", None]),
+        slow("", {"GLOO_SOCKET_IFNAME": "a"}, ["a", None]),
     ],
 )
 def test_the_users_interface_wins(cluster, keys, env, expected):

@@ -2,7 +2,6 @@
 
 import pytest
 
-from support import slow
 from support.interruptions import endings, preempt_run_1
 
 TRAINER = """
@@ -41,7 +40,8 @@ ACCELERATE = """
 """
 
 
-@pytest.mark.parametrize("framework", ["lightning", slow("transformers")])
+@pytest.mark.slow  # tests/gpu/test_gpu_cluster.py has the same on stand-in GPUs
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
 def test_a_preemption_redoes_no_step_and_a_crash_those_since_the_last_save(lab, cluster, framework):
     assert preempt_run_1(lab, cluster, TRAINER.format(framework)) == [*range(1, 12), *range(9, 13)]
     assert endings(cluster, 1) == ["preemption", "crash", "completed"]

@@ -84,7 +84,7 @@ def test_resolvers_and_config_store_at_the_top_and_under_the_guard(project):
     assert project.values() == ["Model(width=9)"]
 
 
-@pytest.mark.parametrize("command", [["-m", "pkg.app"], ["-m", "pkg"], ["bin/tool"]], ids=" ".join)
+@pytest.mark.parametrize("command", [["-m", "pkg.app"], slow(["-m", "pkg"]), ["bin/tool"]], ids=" ".join)
 def test_modules_and_console_scripts(project, command):
     project.app("return [helper.VALUE, cfg.x]", top="from . import helper", name="pkg/app.py")
     project.write("pkg/__init__.py", "")

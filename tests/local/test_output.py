@@ -56,7 +56,7 @@ def test_one_folder_and_one_now_for_all_ranks(project):
     "body",
     [
         "return 1",
-        "Path(HydraConfig.get().runtime.output_dir, 'model.pt').touch()",
+        slow("Path(HydraConfig.get().runtime.output_dir, 'model.pt').touch()"),
         slow("Path('sweep/best.pt').touch()"),
         "raise ValueError",
     ],

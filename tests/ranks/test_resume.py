@@ -50,14 +50,20 @@ def assert_resumes_exactly(ranks, folder, stops, **options):
     "options",
     [
         {},
-        {"loading": {"shuffle": True}},
+        slow({"loading": {"shuffle": True}}),
         {"loading": {"shuffle": True, "generator": torch.Generator().manual_seed(1)}},
         {"loading": {"num_workers": 2}},
         {"loading": {"num_workers": 2, "persistent_workers": True}, "noise": 0},
-        {"kind": StatefulDataLoader},
+        slow({"kind": StatefulDataLoader}),
         {"kind": StatefulDataLoader, "loading": {"shuffle": True}},
         {"kind": StatefulDataLoader, "loading": {"num_workers": 2}, "noise": 0},
-        {"kind": StatefulDataLoader, "loading": {"num_workers": 2, "persistent_workers": True}, "noise": 0},
+        slow(
+            {
+                "kind": StatefulDataLoader,
+                "loading": {"num_workers": 2, "persistent_workers": True},
+                "noise": 0,
+            }
+        ),
     ],
     ids=lambda options: "-".join(["stateful" if "kind" in options else "plain", *options.get("loading", ())]),
 )
