@@ -76,7 +76,8 @@ def obey(order):
     if order == "io error":
         os.fsync = fail_once
     elif order == "kill in a snapshot":
-        snapshots.die_at_line(random.randrange(snapshots.LINES))
+        # Not from the global generator: the training draws from that, and a save may come before the kill.
+        snapshots.die_at_line(random.Random().randrange(snapshots.LINES))
     elif order == "sleep":
         time.sleep(1000)
     elif order == "out of memory":
