@@ -1,8 +1,12 @@
 """Beginning from another run's checkpoint, keeping one apart, and loading a part of one."""
 
+import errno
 import json
 import os
+import socket
 import threading
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -217,6 +221,25 @@ def test_a_second_live_run_on_one_directory_is_stopped(tmp_path):
     running.join()
     assert os.listdir(tmp_path / "shared") == ["step-000000001"]
     assert not list(tmp_path.glob(".shared.*"))
+
+
+def test_a_run_that_starts_on_a_full_disk_becomes_the_writer_at_its_next_save(tmp_path):
+    def fill_up(path, _data):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def run():
+        ended = {"run": "other", "host": socket.gethostname(), "pid": os.getpid(), "since": 0}
+        (tmp_path / ".saves.writer-0").write_text(json.dumps(ended))
+        checkpoints = Checkpointer({}, directory=tmp_path / "saves", every_steps=2)
+        with mock.patch.object(Path, "write_bytes", fill_up):
+            checkpoints.step()
+        checkpoints.step()
+        return [path.read_text() for path in tmp_path.glob(".saves.*")]
+
+    ((writer,),) = values_of(1, tmp_path, run)
+    assert json.loads(writer)["since"] > 0
+    assert not list(tmp_path.glob(".saves.*"))
 
 
 @pytest.mark.parametrize("is_alive", [True, False])

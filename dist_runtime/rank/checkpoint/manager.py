@@ -365,6 +365,7 @@ class CheckpointManager:
 
     def _prepare(self, may_use_background: bool, has_random_state: bool) -> Draft:
         self._saves += 1
+        self.occupy()  # the disk may have refused that so far
         self._trigger.hold_timer()
         if may_use_background and self.snapshotter and self.run.is_alone(self.training):
             save = self.snapshotter.prepare(self._label())

@@ -35,7 +35,10 @@ _has_ended = threading.Event()
 
 
 def occupy(folder: Path) -> None:
-    """Note that this process saves there until it ends. Raises CheckpointError if a live run does already."""
+    """Note that this process saves there until it ends. Raises CheckpointError if a live run does already.
+
+    If the disk refuses, nothing is noted, and the next call tries again.
+    """
     if folder in _own:
         return
     ours = _Writer(str(hydra_run.output_dir()), socket.gethostname(), os.getpid(), time.time())
@@ -44,12 +47,16 @@ def occupy(folder: Path) -> None:
     try:
         above.mkdir(parents=True, exist_ok=True)
         path.write_bytes(files.encode(ours))  # before looking, so that of two at once one sees the other
+    except OSError:  # a save will say what is wrong with the folder
+        with contextlib.suppress(OSError):
+            path.unlink()
+        return
+    rival = None
+    with contextlib.suppress(OSError):  # a file may be another user's
         others = [
             above / name for name in files.names_in(above) if name.startswith(prefix) and name != path.name
         ]
         rival = next(filter(None, (_if_alive(other, ours) for other in others)), None)
-    except OSError:  # a save will say what is wrong with the folder
-        rival = None
     if rival is not None:
         path.unlink(missing_ok=True)
         raise CheckpointError(
