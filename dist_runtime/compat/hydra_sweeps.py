@@ -6,6 +6,7 @@ Composing takes a tenth of a second or more, and a sweeper does it for every run
 import contextlib
 import copy
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,10 +41,8 @@ class Choices:
         return tuple(filter(self._is_choice, overrides))
 
     def _is_choice(self, override: str) -> bool:
-        target, _, value = override.lstrip("+~").partition("=")
-        key = target.partition("@")[0]
-        is_dict = value.lstrip().startswith("{")  # a plain value to Hydra, also under a group's name
-        return key.startswith("hydra") or key in self._aliases or (self._is_group(key) and not is_dict)
+        key = re.split("[=@]", override.lstrip("+~"), maxsplit=1)[0]
+        return key.startswith("hydra") or key in self._aliases or self._is_group(key)
 
 
 @functools.cache
@@ -77,6 +76,9 @@ def _known_to_be_legal(
     parse, legal = functools.cache(OverridesParser.create(loader).parse_override), set()
     for chosen, runs in by_choices.items():
         with contextlib.suppress(Exception):  # Hydra meets it again as it composes the runs that are left
+            # Hydra 1.3 takes a dict under a group's name for a plain value, whose place in the run matters.
+            if any(isinstance(parse(choice).value(), dict) for choice in chosen):
+                continue
             composed = loader.load_sweep_config(master, list(chosen))
             if _reads_plain_values(composed.hydra.job):
                 continue
