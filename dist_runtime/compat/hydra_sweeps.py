@@ -79,10 +79,9 @@ def _known_to_be_legal(
             # Hydra 1.3 takes a dict under a group's name for a plain value, whose place in the run matters.
             if any(isinstance(parse(choice).value(), dict) for choice in chosen):
                 continue
-            composed = loader.load_sweep_config(master, list(chosen))
-            if _reads_plain_values(composed.hydra.job):
+            shared = loader.load_sweep_config(master, list(chosen))
+            if _reads_plain_values(shared.hydra.job):
                 continue
-            shared = copy.deepcopy(composed)
             with open_dict(shared):
                 del shared["hydra"]  # most of what each run would copy
             for run in runs:

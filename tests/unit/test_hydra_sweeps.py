@@ -89,13 +89,12 @@ def test_legal_runs_are_composed_once_for_each_choice(sweeper, monkeypatch):
         "model=deep model.width=2",
         "+experiment=two",
         "hydra.typo=1",
-        "model.width=2 ~model={width:1}",
         "+tag=${hydra.runtime.choices.model} ~tag=small",
     ],
 )
 def test_the_error_is_hydras_own_for_the_first_bad_run(sweeper, overrides):
     batch = [["+y=1"], ["model=deep"], overrides.split(), ["another_typo=1"], ["model=missing"]]
-    with pytest.raises((hydra.errors.HydraException, ValueError)) as unpatched:
+    with pytest.raises(hydra.errors.HydraException) as unpatched:
         inspect.unwrap(Sweeper.validate_batch_is_legal)(sweeper, batch[2:3])
     with pytest.raises(type(unpatched.value)) as patched:
         sweeper.validate_batch_is_legal(batch)
@@ -106,3 +105,9 @@ def test_a_plain_value_that_hydra_reads_as_it_composes_is_checked_for_every_run(
     batch = [["hydra.job.env_copy=[${x}]", "x=PATH"], ["hydra.job.env_copy=[${x}]", "x=NOT_SET"]]
     with pytest.raises(KeyError, match="NOT_SET"):
         sweeper.validate_batch_is_legal(batch)
+
+
+def test_a_dict_under_a_groups_name_is_left_to_hydra(sweeper):
+    refusal = hydra.errors.HydraException if hydra.__version__.startswith("1.3") else ValueError
+    with pytest.raises(refusal, match="delet"):
+        sweeper.validate_batch_is_legal([["model.width=2", "~model={width:1}"]])
