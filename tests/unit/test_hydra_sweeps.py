@@ -25,7 +25,7 @@ class OnlyValidates(Sweeper):
 
 
 @pytest.fixture
-def sweeper(tmp_path):
+def sweeper(tmp_path, hydra_restore_singletons):  # the version base outlives `initialize_config_dir`
     files = {
         "conf/config.yaml": "{defaults: [_self_, {model: small}, {optimizer_under_test: typed}], x: PATH, "
         f"sizes: [1, 2], hydra: {{searchpath: ['file://{tmp_path}/library']}}}}",
