@@ -161,7 +161,7 @@ def _await(sweep_state: SweepState, patience_s: float) -> RunState:
             view := sweep_state.look(asking=sweep_state.scheduler.is_due())[0]
         ).is_live and time.monotonic() < deadline:
             if not is_warned and view.last and view.last.steps and view.job_id:
-                uses_srun = sweep_state.group_of(view).keys.get("use_srun", True)
+                uses_srun = sweep_state.contents.group_of(view).keys.get("use_srun", True)
                 is_warned = send_warning(view.job_id, to_batch_script=not uses_srun)
             sweep_state.scheduler.pause()
     finally:

@@ -21,7 +21,7 @@ def show(opened: Opened, view: RunState, rank: int, follow: bool) -> None:
     """Print a rank's logs, and with `follow` go on until its run ends."""
     sizes = [
         batch.layout.world_size
-        for batch, _ in opened.sweep_state.batches.values()
+        for batch, _ in opened.sweep_state.contents.batches.values()
         if any(run.index == view.index for run in batch.runs)
     ]
     if sizes and rank >= max(sizes):
@@ -52,7 +52,7 @@ def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:
         return [*sorted(output_dir.glob("*.log")), folder.failure_log(output_dir)]
     if view.queue and not view.attempts:  # its job's logs are those of other runs
         return []
-    patterns = {batch.logs for batch, _ in opened.sweep_state.batches.values() if batch.logs}
+    patterns = {batch.logs for batch, _ in opened.sweep_state.contents.batches.values() if batch.logs}
     folders = [
         LogFolder(opened.sweep_state.record.locate(opened.sweep, Path(base)), below)
         for base, below in patterns

@@ -72,7 +72,7 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
             views,
             len(views) if shows_all else _MOST_ROWS,
             console.width,
-            best.summary(opened.sweep_state.search, views),
+            best.summary(opened.sweep_state.contents.search, views),
         )
     )
     for warning in (

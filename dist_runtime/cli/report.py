@@ -40,7 +40,7 @@ class _Row:
 
 def render(opened: Opened, views: list[RunState]) -> str:
     """The report of these runs, as HTML."""
-    now, plans = time.time(), opened.sweep_state.plans
+    now, plans = time.time(), opened.sweep_state.contents.plans
     submitted = {number: plan.created for number, plan in plans.items()}
     rows = [
         _Row(
@@ -52,12 +52,12 @@ def render(opened: Opened, views: list[RunState]) -> str:
     ]
     varying, names = overrides.varying_keys([row.values for row in rows]), telling_metrics(views)
     output_dirs = {view.index: path for view in views if view.metrics and (path := opened.output_dir(view))}
-    search = opened.sweep_state.search
+    search = opened.sweep_state.contents.search
     script = resources.files(__package__).joinpath("report.js").read_text("utf-8")
     attempts = [attempt for view in views for attempt in view.attempts]
     idle = [
         span
-        for queue in opened.sweep_state.read_queues()
+        for queue in opened.sweep_state.contents.read_queues()
         for span in timeline.idle(queue.lives, attempts, queue.alive, now)
     ]
     spans = [*(span for row in rows for span in row.spans), *idle]

@@ -37,7 +37,7 @@ class Opened:
     @property
     def problems(self) -> list[str]:
         own = [str(self._sweep)] if isinstance(self._sweep, DamagedRecord) else []
-        return [*own, *self.sweep_state.problems.values()]
+        return [*own, *self.sweep_state.contents.problems.values()]
 
     def locate(self, path: Path) -> Path:
         """Where a path on record is now, if the sweep folder has been moved."""

@@ -13,7 +13,7 @@ from dist_runtime.sweep.status.run_state import RunState
 
 def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:
     """The sweep and these runs as plain data."""
-    search = opened.sweep_state.search
+    search = opened.sweep_state.contents.search
     return {
         "folder": str(opened.sweep_state.record.sweep_dir),
         "problems": [*opened.problems, *(view.reason for view in views if view.is_damaged)],
@@ -35,7 +35,7 @@ def _search(search: Search, views: list[RunState]) -> dict[str, Any]:
 
 
 def _run(opened: Opened, view: RunState) -> dict[str, Any]:
-    plan, output_dir = opened.sweep_state.plans.get(view.plan), opened.output_dir(view)
+    plan, output_dir = opened.sweep_state.contents.plans.get(view.plan), opened.output_dir(view)
     needs = needs_of(view.attempts)
     return {
         "index": view.index,

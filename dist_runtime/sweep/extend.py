@@ -83,14 +83,14 @@ class Extension(NewSweep):
 
     def plan(self, points: Sequence[Sequence[str]], first_index: int) -> list[PlannedRun]:
         views = self._runs_so_far()
-        if self._sweep_state.search is not None:
+        if self._sweep_state.contents.search is not None:
             raise UsageError(
                 "This sweep is a search. Extend it with hydra/sweeper=dist_search and a higher n_trials."
             )
         self._planned, self._new = [], []
         next_index = max((view.index for view in views), default=-1) + 1
         # A run that `resume --set` has changed still stands for the point at which it began.
-        first_form = self._sweep_state.first_form_of
+        first_form = self._sweep_state.contents.first_form_of
         views = [
             dataclasses.replace(view, run=first_form(view)) if view.run.changes else view for view in views
         ]
@@ -107,7 +107,7 @@ class Extension(NewSweep):
 
     def plan_trials(self, asked: Asked, first_index: int = 0) -> None:
         views = self._runs_so_far()
-        super().plan_trials(trials.continued(asked, self._sweep_state.search, views), len(views))
+        super().plan_trials(trials.continued(asked, self._sweep_state.contents.search, views), len(views))
 
     def submit(self) -> bool:
         new = [
@@ -120,7 +120,7 @@ class Extension(NewSweep):
         return True
 
     def _add(self, groups: list[Group]) -> bool:
-        last = self._sweep_state.plans[max(self._sweep_state.plans)]
+        last = self._sweep_state.contents.plans[max(self._sweep_state.contents.plans)]
         submitter.check(self._submitter.target, groups, Code([]), ask_scheduler=True)
         try:
             output_dirs.check_run_folders(self._sweep, groups, self._run_folders)
@@ -135,7 +135,7 @@ class Extension(NewSweep):
 
     def _runs_so_far(self) -> list[RunState]:
         views = self._sweep_state.look(asking=False)
-        if problems := self._sweep_state.problems:
+        if problems := self._sweep_state.contents.problems:
             raise UsageError(f"Nothing is added, since it could double a run: {min(problems.values())}")
         self._run_folders = {
             self._record.output_dir(self._sweep, view.run, view.first_job_id): view.index for view in views

@@ -75,7 +75,7 @@ class NewSweep:
         """Submit what has been planned. False if it must be planned again, and nothing is submitted."""
         groups = group_by_keys(self._new, self._search)
         self._run_folders = output_dirs.check_run_folders(self._sweep, groups, self._run_folders)
-        return self._commit(groups, self._sweep_state.next_plan)
+        return self._commit(groups, self._sweep_state.contents.next_plan)
 
     def rehearse(self) -> None:
         """Show and check what has been planned."""

@@ -62,7 +62,7 @@ def replan(submitter: Submitter, views: list[RunState], request: Request) -> lis
     # Those that stay in their own plan can be claimed by only one job, whoever else is submitting them now.
     as_planned = [view for view in chosen if view.is_unsubmitted and not request.changes_anything]
     moved = [view for view in chosen if not view.is_unsubmitted or request.changes_anything]
-    first_number, changed = max(sweep_state.plans, default=-1) + 1, _parse(request.keys)
+    first_number, changed = max(sweep_state.contents.plans, default=-1) + 1, _parse(request.keys)
     if request.changes:
         moved = [_with_changes(sweep_state, sweep, view, request.changes, first_number) for view in moved]
     drafts = [
@@ -89,7 +89,8 @@ def replan(submitter: Submitter, views: list[RunState], request: Request) -> lis
 def _with_changes(
     sweep_state: SweepState, sweep: Sweep, view: RunState, texts: Sequence[str], plan: int
 ) -> RunState:
-    searched = {each.key.lstrip("+") for each in sweep_state.search.space} if sweep_state.search else set()
+    search = sweep_state.contents.search
+    searched = {each.key.lstrip("+") for each in search.space} if search else set()
     if keys := searched & {overrides.parse(text).get_key_element() for text in texts}:
         raise UsageError(
             f"--set cannot change {min(keys)}, since the search would credit the result to the trial's "
@@ -106,8 +107,8 @@ def _refuse_unless_safe(sweep_state: SweepState, sweep: Sweep) -> None:
         raise UsageError(
             f"This sweep was made in {sweep.folder}, and its runs write there. Move it back to resume it."
         )
-    if sweep_state.queue is None or sweep_state.problems:
-        why = min(sweep_state.problems.values(), default=_why_unseen(sweep_state))
+    if sweep_state.queue is None or sweep_state.contents.problems:
+        why = min(sweep_state.contents.problems.values(), default=_why_unseen(sweep_state))
         raise UsageError(f"Nothing is resumed, since it could double a live run: {why}")
 
 
@@ -117,7 +118,7 @@ def _by_code(
     """Divide the runs by their copy of the code, since a plan has only one."""
     found: dict[str | None, tuple[Code, list[RunState]]] = {}
     for view in views:
-        code = sweep_state.plans[view.plan].code
+        code = sweep_state.contents.plans[view.plan].code
         found.setdefault(None if new_code else code.copy, (code, []))[1].append(view)
     return list(found.values())
 
@@ -126,7 +127,7 @@ def _regroup(sweep_state: SweepState, views: list[RunState], changed: dict[str, 
     """The runs in the groups that they had, with these changes to the launcher keys."""
     groups: dict[int, Group] = {}
     for view in views:
-        old = sweep_state.group_of(view)
+        old = sweep_state.contents.group_of(view)
         if id(old) not in groups:
             groups[id(old)] = Group(sbatch_options.with_changes(old.keys, changed), [], old.search)
         groups[id(old)].runs.append(view.run)
@@ -143,7 +144,7 @@ def _leave_old_plan(sweep_state: SweepState, view: RunState) -> None:
 def _why_unseen(sweep_state: SweepState) -> str:
     if not sweep_state.is_local:
         return "the scheduler cannot be asked from here just now"
-    hosts = ", ".join(sorted({batch.author.host for batch, _ in sweep_state.batches.values()}))
+    hosts = ", ".join(sorted({batch.author.host for batch, _ in sweep_state.contents.batches.values()}))
     return f"dist_local ran it on {hosts}, whose processes cannot be seen from here. Resume it there."
 
 

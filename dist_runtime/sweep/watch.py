@@ -37,7 +37,7 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
     def look(asking: bool = False) -> tuple[list[RunState], list[RunState]]:
         everything = sweep_state.look(asking=asking)
         views = [view for view in everything if indices is None or view.index in indices]
-        screen.show(views, best.summary(sweep_state.search, everything))
+        screen.show(views, best.summary(sweep_state.contents.search, everything))
         return everything, views
 
     with _Screen(sweep_state) as screen:
@@ -51,10 +51,8 @@ def watch(submitter: Submitter, indices: Collection[int] | None = None) -> list[
             pace.feed_if_room(everything)
             sweep_state.scheduler.pause(meanwhile=look)
     if not screen.has_table:
-        log.info(
-            "%s",
-            "\n".join(filter(None, [display.counts(views), best.summary(sweep_state.search, everything)])),
-        )
+        lines = display.counts(views), best.summary(sweep_state.contents.search, everything)
+        log.info("%s", "\n".join(filter(None, lines)))
     return views
 
 
@@ -65,7 +63,8 @@ class _Screen(contextlib.ExitStack):
         super().__init__()
         self._console, self._live = Console(), None
         # A local run that is alone has the terminal to itself, and tells of its own restarts.
-        is_ours = not sweep_state.is_local or any(batch.logs for batch, _ in sweep_state.batches.values())
+        batches = sweep_state.contents.batches.values()
+        is_ours = not sweep_state.is_local or any(batch.logs for batch, _ in batches)
         self.has_table = is_ours and self._console.is_terminal and sys.stdout.isatty()
         if self.has_table:
             self._live = self.enter_context(Live(console=self._console, auto_refresh=False))

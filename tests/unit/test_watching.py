@@ -60,7 +60,7 @@ def test_every_read_of_the_record_outlasts_estale(sweep, monkeypatch):
 
     note(sweep, "completed")
     monkeypatch.setattr(Path, "read_bytes", stale_once)
-    assert (sweep.look()[0].state, sweep.problems, len(tried) > 3) == ("completed", {}, True)
+    assert (sweep.look()[0].state, sweep.contents.problems, len(tried) > 3) == ("completed", {}, True)
 
 
 def test_a_job_that_left_nothing_on_a_full_disk_names_it(sweep, monkeypatch):

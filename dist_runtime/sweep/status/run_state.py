@@ -8,6 +8,8 @@ from dist_runtime.record.plan import Batch, Run, Submission
 from dist_runtime.record.status import Attempt, EndedBy, RunStatus, State
 from dist_runtime.sweep.status.queues import QueueJobs
 
+NOT_SUBMITTED = "not submitted yet"
+
 
 @dataclass(frozen=True)
 class RunState:

@@ -91,15 +91,15 @@ class Submitter:
         next_number = max(self._record.numbers("batches"), default=-1) + 1  # first, so that a rival collides
         views = self.sweep_state.look(asking=False)
         left = [view for view in views if view.is_unsubmitted and (only is None or view.index in only)]
-        if left and self.sweep_state.problems:
+        if left and self.sweep_state.contents.problems:
             raise UsageError(
                 "Nothing is submitted, since it could double a run: "
-                f"{min(self.sweep_state.problems.values())}"
+                f"{min(self.sweep_state.contents.problems.values())}"
             )
         self._number, self._room, self.held_by = next_number, room, ""
         groups: dict[int, list[RunState]] = defaultdict(list)
         for view in left:
-            groups[id(self.sweep_state.group_of(view))].append(view)
+            groups[id(self.sweep_state.contents.group_of(view))].append(view)
         try:
             if self.in_doubt is not None:
                 with contextlib.suppress(ArrayTooLong):  # its runs come back as not submitted
@@ -118,13 +118,14 @@ class Submitter:
             self.held_by = f"a sweep folder that cannot be written ({error.strerror})"
 
     def _feed_group(self, views: list[RunState]) -> None:
-        group, plan = self.sweep_state.group_of(views[0]), self.sweep_state.plans[views[0].plan]
+        contents = self.sweep_state.contents
+        group, plan = contents.group_of(views[0]), contents.plans[views[0].plan]
         settings = self._keeping_off_bad_nodes(group, plan.code)
         if settings.additional_parameters.get("array", True) is None:
             self._longest_array = 1
         runs, done = [view.run for view in views], 0
         shape = self.target.shape(settings, group)
-        queue = self.sweep_state.place_of(views[0]) if slots.is_packed(group.keys) or group.search else None
+        queue = contents.place_of(views[0]) if slots.is_packed(group.keys) or group.search else None
         while done < len(runs):
             most_jobs = min(self._room, self._longest_array)
             some = runs[done : done + most_jobs * shape.runs_per_job]
