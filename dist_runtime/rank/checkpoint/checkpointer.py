@@ -77,7 +77,7 @@ class Checkpointer:
             may_be_foreign=not self._is_own_folder,
         )
         if background is not False and (memory := node_memory.of_this_rank()):
-            self._manager.snapshotter = Snapshotter(self._state, memory, self._manager.collective)
+            self._manager.saver.snapshotter = Snapshotter(self._state, memory, self._manager.collective)
         self._training = self._manager.training
         self._training.objects = entries.identities()
         self._steps = 0
@@ -88,7 +88,7 @@ class Checkpointer:
     def restore(self) -> int:
         """Load the newest checkpoint, if there is one. Returns the number of steps done."""
         manager = self._manager
-        manager.await_writes()
+        manager.saver.await_writes()
         manager.run.commit_rescued(manager.directory.path)
         if self._is_own_folder and manager.collective.rank == 0:  # in another's, a save may be under way
             manager.directory.sweep_up()
@@ -100,7 +100,7 @@ class Checkpointer:
             self._epochs.apply(restored.place, restored.random_state)
             self._apply_random_state(restored)
             self._training.is_saved_by_hand = restored.is_saved_by_hand
-            manager.keeps_older = restored.left_weights_behind
+            manager.saver.keeps_older = restored.left_weights_behind
         manager.begin(self._steps, check=lambda _: None)
         self._has_begun = True
         return self._steps
@@ -160,7 +160,7 @@ class Checkpointer:
             self._begin_afresh()
         self._take_over_folder(is_done=False)
         if name is not None:
-            self._manager.save_apart(self._steps, name)
+            self._manager.saver.save_apart(self._steps, name)
             return
         if not self._training.has_stepped:  # a loop that tells its steps to should_stop() alone
             self._steps = max(self._steps, stopping.answered_at() or 0)
@@ -187,7 +187,7 @@ class Checkpointer:
                     "A turn of the loop over steps() has called step() more than once, so a resumed run "
                     "would skip turns. Call it once, last in the turn."
                 )
-        self._manager.await_writes()
+        self._manager.saver.await_writes()
         if self._steps > first and self._training.saved_step != self._steps:
             self.save()
         self._manager.finish(self._steps)
@@ -216,7 +216,7 @@ class Checkpointer:
         """Load from this Checkpointer's folder or, while that is empty, from the one that it was given."""
         manager, source = self._manager, self._manager.directory
         restorer = Restorer(self._state, manager.collective)
-        restored = manager.rescue(restorer.restore_draft) or restorer.restore(source)
+        restored = manager.saver.rescue(restorer.restore_draft) or restorer.restore(source)
         if restored is None and (manager.is_in_subfolder or tracing.folder_for(self._given) != self._given):
             other = CheckpointDirectory(source.path.parent if manager.is_in_subfolder else self._given)
             if not manager.run.has_twin(self._training) and (
@@ -270,7 +270,7 @@ class Checkpointer:
         self._has_begun = True
 
     def _compare_lengths(self, loader: Iterable[object]) -> None:
-        self._manager.await_writes()
+        self._manager.saver.await_writes()
         are_unequal = self._manager.collective.together(
             "Starting the epochs", lambda: loaders.length(loader), lambda found: len(set(found)) > 1, bool
         )

@@ -17,7 +17,7 @@ from dist_runtime.rank import hydra_run, link, warnings
 from dist_runtime.rank.checkpoint.turns import Turns
 
 if TYPE_CHECKING:
-    from dist_runtime.rank.checkpoint.manager import CheckpointManager
+    from dist_runtime.rank.checkpoint.saver import Saver
 
 _NEVER = -1
 
@@ -26,7 +26,7 @@ _NEVER = -1
 class Training:
     """What the run knows of one training. Times are counts of the run's `step()` calls."""
 
-    manager: "weakref.ref[CheckpointManager]"
+    saver: "weakref.ref[Saver]"
     folder: Path
     entries: dict[str, int] | None  # the id of each; None for a framework, which saves by itself
     objects: frozenset[int] = frozenset()  # the ids of what it saves
@@ -57,7 +57,7 @@ class Training:
 
 
 class Trainings:
-    """All trainings of one run. Every rank has the same, but for which managers are still alive."""
+    """All trainings of one run. Every rank has the same, but for which savers are still alive."""
 
     def __init__(self) -> None:
         self.identity = hydra_run.identity()
