@@ -9,8 +9,10 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import inspect
 import io
 import os
+import site
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -20,15 +22,30 @@ import wrapt
 
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
-# What comes with torch, Hydra and us.
+# What comes with torch, Hydra and us, and the installed packages that the app has had preloaded.
 _own_modules: dict[str, ModuleType] = {}
 _own_libraries: set[str] = set()
+# Frozen objects are never collected, so a preloaded module's globals would outlive it in their cycles. The
+# interpreter clears those of a module that is still held.
+_held_modules: list[ModuleType] = []
 
 
 def note_what_is_loaded() -> None:
     """Call it in the fork server, before it imports any module of the app's."""
     _own_modules.update({name: module for name, module in sys.modules.items() if name != "__main__"})
     _own_libraries.update(_native_libraries())
+
+
+def note_what_is_preloaded() -> None:
+    """Call it after the app's preloads. Those from site-packages are left standing, and the rest cleared."""
+    folders = tuple(f"{form(each)}/" for each in site.getsitepackages() for form in (str, os.path.realpath))
+    for name, module in list(sys.modules.items()):
+        # Statically, since a lazy module imports the rest of itself when it is asked for anything.
+        if str(inspect.getattr_static(module, "__file__", "")).startswith(folders):
+            _own_modules[name] = module
+        elif name != "__main__":
+            _held_modules.append(module)
+    _own_libraries.update(path for path in _native_libraries() if path.startswith(folders))
 
 
 def leave_libraries_standing() -> None:
@@ -45,7 +62,7 @@ def _native_libraries() -> set[str]:
 
 
 class QuickEnd:
-    """Ends the process once its modules are finalized, if all that is left concerns only torch.
+    """Ends the process once its modules are finalized, if all that is left concerns only what was noted.
 
     What is left is the interpreter's own memory, and C's exit handlers. Create it before the app runs.
 

@@ -246,3 +246,35 @@ def test_a_rank_exits_as_python_does(project, uses_c):
     assert (project.path / "queued").read_text() == "1000000"
     assert gzip.decompress((project.path / "zipped").read_bytes()) == b"never closed"
     assert project.status().attempts[0].secondary_failures == ""
+
+
+def test_what_is_preloaded_is_finalized_if_it_is_the_apps_and_its_files_are_flushed_if_it_is_installed(
+    project,
+):
+    project.write(
+        "mine.py",
+        """
+        import editables
+
+        class Kept:
+            def __init__(self, path):
+                self.path = path
+
+            def __del__(self):
+                self.path.touch()
+        """,
+    )
+    project.app(
+        """
+        import editables, mine
+        from dist_runtime.worker import fast_exit
+        mine.kept = mine.Kept(HERE / "finalized")
+        editables.file = open(HERE / "flushed", "w")
+        editables.file.write("never closed")
+        return [name in fast_exit._own_modules for name in ("mine", "editables")]
+        """
+    )
+    project.sweep("preload=[mine]").succeeds()
+    assert project.values() == [[False, True]]
+    assert (project.path / "finalized").exists()
+    assert (project.path / "flushed").read_text() == "never closed"
