@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import ctypes
 import gc
-import inspect
 import io
 import os
 import site
@@ -22,12 +21,9 @@ import wrapt
 
 _BUFFERED = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 
-# What comes with torch, Hydra and us, and the installed packages that the app has had preloaded.
+# What comes with torch, Hydra and us.
 _own_modules: dict[str, ModuleType] = {}
 _own_libraries: set[str] = set()
-# Frozen objects are never collected, so a preloaded module's globals would outlive it in their cycles. The
-# interpreter clears those of a module that is still held.
-_held_modules: list[ModuleType] = []
 
 
 def note_what_is_loaded() -> None:
@@ -36,15 +32,9 @@ def note_what_is_loaded() -> None:
     _own_libraries.update(_native_libraries())
 
 
-def note_what_is_preloaded() -> None:
-    """Call it after the app's preloads. Those from site-packages are left standing, and the rest cleared."""
-    folders = tuple(f"{form(each)}/" for each in site.getsitepackages() for form in (str, os.path.realpath))
-    for name, module in list(sys.modules.items()):
-        # Statically, since a lazy module imports the rest of itself when it is asked for anything.
-        if str(inspect.getattr_static(module, "__file__", "")).startswith(folders):
-            _own_modules[name] = module
-        elif name != "__main__":
-            _held_modules.append(module)
+def note_installed_libraries() -> None:
+    """Call it after the app's preloads, so that installed packages' native libraries count as torch's."""
+    folders = tuple(f"{os.path.realpath(each)}/" for each in site.getsitepackages())
     _own_libraries.update(path for path in _native_libraries() if path.startswith(folders))
 
 

@@ -52,7 +52,7 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     sys.path[:0] = filter(None, [import_root])
     for name in modules:
         _import_checked(name)
-    fast_exit.note_what_is_preloaded()
+    fast_exit.note_installed_libraries()
     sys.path[:] = [entry for entry in sys.path if entry != import_root or entry in path]
     gc.freeze()  # a collection in a rank would touch these objects, and so copy their pages
     gc.enable()

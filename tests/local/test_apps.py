@@ -248,33 +248,17 @@ def test_a_rank_exits_as_python_does(project, uses_c):
     assert project.status().attempts[0].secondary_failures == ""
 
 
-def test_what_is_preloaded_is_finalized_if_it_is_the_apps_and_its_files_are_flushed_if_it_is_installed(
-    project,
-):
-    project.write(
-        "mine.py",
-        """
-        import editables
-
-        class Kept:
-            def __init__(self, path):
-                self.path = path
-
-            def __del__(self):
-                self.path.touch()
-        """,
-    )
+def test_a_preloaded_package_allows_the_quick_exit_and_the_files_that_it_holds_are_whole(project):
     project.app(
         """
-        import editables, mine
+        import gzip, sklearn.base
         from dist_runtime.worker import fast_exit
-        mine.kept = mine.Kept(HERE / "finalized")
-        editables.file = open(HERE / "flushed", "w")
-        editables.file.write("never closed")
-        return [name in fast_exit._own_modules for name in ("mine", "editables")]
+        sklearn.base.file = gzip.open(HERE / "zipped", "wb")
+        sklearn.base.file.write(b"never closed")
+        in_package = {path for path in fast_exit._native_libraries() if "/sklearn/" in path}
+        return bool(in_package) and in_package <= fast_exit._own_libraries
         """
     )
-    project.sweep("preload=[mine]").succeeds()
-    assert project.values() == [[False, True]]
-    assert (project.path / "finalized").exists()
-    assert (project.path / "flushed").read_text() == "never closed"
+    project.sweep("preload=[sklearn.base]").succeeds()
+    assert project.values() == [True]
+    assert gzip.decompress((project.path / "zipped").read_bytes()) == b"never closed"
