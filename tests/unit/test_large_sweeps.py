@@ -9,6 +9,7 @@ from rich.console import Console
 from dist_runtime.record.folder import RunRecord
 from dist_runtime.record.results import summarise
 from dist_runtime.record.status import Attempt, RunStatus
+from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import Queued
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.events import EventLog
@@ -28,12 +29,10 @@ class Answers:
 
 
 @pytest.fixture
-def sweep_state(tmp_path):
-    sweep_state = SweepState(make_record(tmp_path, runs=300, completed=200), is_local=False)
-    sweep_state.scheduler = Answers(
-        {f"7_{index}": Queued("PENDING", "Priority") for index in range(201, 300)}
-    )
-    return sweep_state
+def sweep_state(tmp_path, monkeypatch):
+    scheduler = Answers({f"7_{index}": Queued("PENDING", "Priority") for index in range(201, 300)})
+    monkeypatch.setattr(backends, "make_scheduler", lambda is_local: scheduler)
+    return SweepState(make_record(tmp_path, runs=300, completed=200), is_local=False)
 
 
 def test_one_question_for_all_runs_and_ended_ones_are_read_once(sweep_state, monkeypatch):
