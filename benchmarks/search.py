@@ -4,6 +4,7 @@ The peer is charged only for the time inside its task function, and we for the w
 mostly wait, so where no trial is stopped early, five seeds share the machine.
 """
 
+import itertools
 import math
 import shutil
 import statistics
@@ -11,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import rows
@@ -27,7 +28,9 @@ from dist_runtime.system import files
 ROLLING = "ours without early stopping"
 
 _SPACE = ["+lr=tag(log,interval(1e-4,1e-1))", "+decay=tag(log,interval(1e-4,1))", "batch=choice(32,64,128)"]
-_AT_ONCE, _TRIALS, _TRIALS_WITH_STOPPING = 6, 30, 60
+_AT_ONCE, _TRIALS, _TRIALS_WITH_STOPPING = 6, 72, 120
+_FEW_TRIALS = 30  # the peer's first ones, as a search of their own
+_EPOCHS, _FIRST_RUNG = 27, 3
 _STAGGER_S = 10
 
 
@@ -44,6 +47,9 @@ class _Outcome:
     def allocated_s(self) -> float:
         return max(used_s for _, used_s in self.ends)
 
+    def first(self, trials: int) -> "_Outcome":
+        return replace(self, ends=self.ends[:trials])
+
     def time_to(self, wanted: float) -> float:
         return min((used_s for loss, used_s in self.ends if loss <= wanted), default=math.inf)
 
@@ -56,14 +62,17 @@ def compare(lab: Lab, runs: int) -> Iterator[str]:
     busy = {name: [100 * each.busy for each in found[name]] for name in (OURS, ROLLING)}
     what = "Search: slots busy while trials remain"
     yield rows.row(what, rows.figures(busy, "%"), "", "at least 95%", statistics.median(busy[OURS]) >= 95)
-    shares = {
-        name: [
-            ours.time_to(peer.best) / peer.allocated_s
-            for ours, peer in zip(found[name], found[STOCK], strict=True)
-        ]
-        for name in (OURS, ROLLING)
-    }
-    yield rows.bounded("Search: allocated time to the peer's best loss, over the peer's", "", shares, 0.33)
+    for trials in (_TRIALS, _FEW_TRIALS):
+        peers = [peer.first(trials) for peer in found[STOCK]]
+        shares = {
+            name: [
+                ours.time_to(peer.best) / peer.allocated_s
+                for ours, peer in zip(found[name], peers, strict=True)
+            ]
+            for name in (OURS, ROLLING)
+        }
+        what = f"Search: allocated time to the peer's best loss of {trials} trials, over the peer's"
+        yield rows.bounded(what, "", shares, 0.33)
     losses = {name: [each.best for each in outcomes] for name, outcomes in found.items()}
     yield rows.row("Search: the best validation loss", rows.figures(losses, ""))
     totals = {name: [each.allocated_s for each in outcomes] for name, outcomes in found.items()}
@@ -93,15 +102,15 @@ def _search(lab: Lab, name: str, seed: int) -> _Outcome:
     time.sleep(0 if name == OURS else seed % 5 * _STAGGER_S)
     with lab.turn("trial.py") as turn:
         shutil.copy(ROOT / "example_app/digits.py", turn.path)
-        turn.start(
-            STOCK if name == STOCK else OURS, 1, 1, *_SPACE, "+epochs=27", "step_s=0.06", *_keys(name, seed)
-        )
+        overrides = [*_SPACE, f"+epochs={_EPOCHS}", "step_s=0.06", *_keys(name, seed)]
+        turn.start(STOCK if name == STOCK else OURS, 1, 1, *overrides)
         started = math.nan if name == STOCK else _job_start(turn)
+        turn.await_note("ended", _TRIALS // 2)  # the whole search is too long for one wait
         turn.await_note("done")
         began, ended = turn.notes("began"), turn.notes("ended")
     if name == STOCK:
-        total_s = sum(note["seconds"] for note in ended)
-        return _Outcome([(float(note["loss"]), total_s) for note in ended], math.nan)
+        used_s = itertools.accumulate(note["seconds"] for note in ended)
+        return _Outcome(list(zip((float(note["loss"]) for note in ended), used_s, strict=True)), math.nan)
     first, last = began[0]["at"], began[-1]["at"]
     busy_s = sum(max(0, min(note["at"], last) - (note["at"] - note["seconds"])) for note in ended)
     ends = [(float(note["loss"]), (note["at"] - started) * _AT_ONCE) for note in ended]
@@ -112,7 +121,8 @@ def _keys(name: str, seed: int) -> list[str]:
     keys = [f"n_jobs={_AT_ONCE}", f"n_trials={_TRIALS_WITH_STOPPING if name == OURS else _TRIALS}"]
     if name == STOCK:
         return ["hydra/sweeper=optuna", *(f"hydra.sweeper.{key}" for key in (*keys, f"sampler.seed={seed}"))]
-    keys += [f"seed={seed}", "metric=val/loss", *(["early_stopping.min_steps=1"] if name == OURS else [])]
+    keys += [f"seed={seed}", "metric=val/loss"]
+    keys += [f"early_stopping.min_steps={_FIRST_RUNG}"] if name == OURS else []
     packed = [f"hydra.launcher.runs_at_once={_AT_ONCE}", "hydra.launcher.preload=[digits]"]
     return ["hydra/sweeper=dist_search", *packed, *(f"hydra.sweeper.{key}" for key in keys)]
 
