@@ -127,8 +127,7 @@ def search_charts(search: Search, views: Sequence[RunState], began: float) -> li
         record += [(minutes, so_far), (minutes, min(so_far, value, key=lambda each: badness(search, each)))]
     over_time = Axis.around([0, record[-1][0]], may_be_log=False)
     charts = [Chart(f"Best {name}", over_time, axis, {NO_RUN: record, **ends}, "minutes")]
-    for dimension in search.space:
-        key = dimension.key.lstrip("+")
+    for key, dimension in zip(search.names, search.space, strict=True):
         places = {
             view.index: _place(dimension, overrides.as_values(view.run.overrides).get(key)) for view in trials
         }

@@ -23,6 +23,7 @@ from dist_runtime.sweep.status import best, display
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.table import make_table
 from dist_runtime.system import files
+from dist_runtime.system.words import count_of
 
 _MOST_ROWS = 50
 _FOLDER = click.argument("folder", metavar="[DIR]", required=False)
@@ -145,7 +146,7 @@ def cancel(words: tuple[str, ...]) -> None:
     cancelled = cancel_runs(opened.sweep_state, {view.index for view in views})
     where = display.printable(str(opened.sweep_state.record.sweep_dir))
     rest = "; the rest had ended before" * (len(cancelled) < len(views))
-    click.echo(f"Cancelled {len(cancelled)} of {display.runs(len(views))} in {where}{rest}")
+    click.echo(f"Cancelled {len(cancelled)} of {count_of(len(views), 'run')} in {where}{rest}")
 
 
 @main.command()

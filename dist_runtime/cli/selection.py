@@ -14,6 +14,7 @@ from dist_runtime.sweep import overrides
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.system.files import DamagedRecord, NewerFormat
+from dist_runtime.system.words import first_few
 
 _RANGES = re.compile(r"\d{1,18}(-\d{1,18})?(,\d{1,18}(-\d{1,18})?)*")
 _DEEPEST = 6
@@ -128,13 +129,8 @@ def _with_override(views: list[RunState], key: str, pairs: list[str]) -> list[Ru
         view for view, values in having if key in values and overrides.meaning(values[key]) in wanted
     ]:
         return found
-    known = list(
-        dict.fromkeys(filter(None, (overrides.as_texts(view.run.overrides).get(key) for view in views)))
-    )
-    raise UsageError(
-        f"No such run has {pairs[0]}. The values of {key} are: "
-        f"{', '.join(known[:20])}{', ...' * (len(known) > 20)}."
-    )
+    known = dict.fromkeys(filter(None, (overrides.as_texts(view.run.overrides).get(key) for view in views)))
+    raise UsageError(f"No such run has {pairs[0]}. The values of {key} are: {first_few(known, 20)}.")
 
 
 def sweeps_below(start: Path) -> list[Path]:

@@ -10,7 +10,7 @@ import re
 import stat
 from pathlib import Path
 
-_TAIL = 256 * 2**10  # room for the C++ stacks that follow the message
+TAIL_BYTES = 256 * 2**10  # room for the C++ stacks that follow the message
 _MAX_MESSAGE = 2_000
 # libstdc++ on an uncaught exception, torch's fatal log lines, and ROCm's runtime.
 _START = re.compile(r"  what\(\):  |\[F\d* [^\]]*\] |(?=Memory access fault by GPU|HW Exception by GPU)")
@@ -26,14 +26,6 @@ def last_error(stderr: bytes) -> str:
         return ""
     message = _GROUP_PREFIX.sub("", _END.split(message)[0])
     return _WATCHDOG.sub("NCCL's watchdog saw ", message).strip()[:_MAX_MESSAGE]
-
-
-def read_tail(path: Path, start: int) -> bytes:
-    """The end of a log, from `start` on."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(max(start, os.fstat(file.fileno()).st_size - _TAIL))
-        return file.read()
-    return b""
 
 
 def own_stderr_file() -> Path | None:
@@ -64,5 +56,5 @@ class Relay:
     def _pass_on(self) -> None:
         with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
             data = os.read(self._reading, 2**20)  # all that a pipe can hold
-            self._tail = (self._tail + data)[-_TAIL:]
+            self._tail = (self._tail + data)[-TAIL_BYTES:]
             stderr.write(data)

@@ -30,7 +30,7 @@ from dist_runtime.protocol.node_messages import (
 from dist_runtime.protocol.rank_messages import Assignment, Exited, Failed, Finished, Report, Stop, Stopped
 from dist_runtime.record import folder
 from dist_runtime.record.status import Failure, Usage
-from dist_runtime.system import memory, network, processes
+from dist_runtime.system import files, memory, network, processes
 
 _CLEAR_WHILE_IMPORTING_S = 1
 _IDLE_S = 10
@@ -210,7 +210,8 @@ def _stderr_file(assignment: Assignment) -> Path | None:
 
 async def _native_error(stderr: native_errors.Relay | Path | None, probe: Probe) -> str:
     if isinstance(stderr, Path):
-        tail = await asyncio.to_thread(native_errors.read_tail, stderr, probe.progress.stderr_start)
+        start = probe.progress.stderr_start
+        tail = await asyncio.to_thread(files.read_tail, stderr, native_errors.TAIL_BYTES, start)
     else:
         tail = stderr.tail() if stderr else b""
     return native_errors.last_error(tail)

@@ -43,6 +43,11 @@ class Search(Struct, frozen=True):
     seed: int
     early_stopping: EarlyStopping | None
 
+    @property
+    def names(self) -> list[str]:
+        """The keys that are searched, without the plus of an override that adds one."""
+        return [each.key.lstrip("+") for each in self.space]
+
 
 class Point(Struct, frozen=True):
     """What has been drawn for a trial."""

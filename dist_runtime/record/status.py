@@ -24,6 +24,8 @@ Kind = Literal[
     "echo",  # a secondary failure: it reads as if another rank's had caused it
 ]
 
+CANCELLED = "it was cancelled"  # a run's reason
+
 
 class Failure(Struct, frozen=True):
     """What went wrong, and on which rank and host."""

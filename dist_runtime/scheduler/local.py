@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -125,13 +124,8 @@ def _forwarding_notices(supervisor: subprocess.Popen[bytes]) -> Iterator[set[int
         received.add(number)
         supervisor.send_signal(number)
 
-    may_handle = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, forward) for number in processes.NOTICES if may_handle}
-    try:
+    with processes.handling(processes.NOTICES, forward):
         yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class LocalJob:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dist_runtime.record.plan import Batch
+from dist_runtime.system import files
 
 _TAIL_BYTES = 2_000
 _MOST_LOGS = 4
@@ -49,9 +50,4 @@ def last_words_of(batch: Batch | None, job_id: str) -> str:
 
 
 def _tail(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            return file.read().decode(errors="replace").strip()
-    except OSError:
-        return ""
+    return files.read_tail(path, _TAIL_BYTES).decode(errors="replace").strip()

@@ -1,6 +1,5 @@
 """`resume --set`: a run with some of its overrides changed."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Run
 from dist_runtime.sweep import overrides
+from dist_runtime.system.words import did_you_mean
 
 
 def changed(run: Run, changes: Sequence[str], output_dir: Path) -> Run:
@@ -44,7 +44,7 @@ def _check_known(text: str, key: str, output_dir: Path) -> None:
     except (OSError, yaml.YAMLError, LookupError, TypeError):  # it has not started, or keeps no copy
         return
     if key not in known and not text.startswith("+"):
-        guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(key, known, n=1))
+        guess = did_you_mean(key, known)
         raise UsageError(f"The run's config has no {key}. {guess}To add a key, write --set +{key}=VALUE.")
 
 

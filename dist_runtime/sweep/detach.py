@@ -5,12 +5,12 @@ import logging
 import os
 import shlex
 import signal
-import threading
 from collections.abc import Callable, Iterator
 
 from dist_runtime.sweep.status.display import printable
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
+from dist_runtime.system import processes
 
 log = logging.getLogger(__name__)
 
@@ -63,19 +63,13 @@ def exiting_on_signals(before_exit: Callable[[], None]) -> Iterator[None]:
     def leave(number: int, _frame: object) -> None:
         raise _Left(number)
 
-    may_handle = threading.current_thread() is threading.main_thread()
-    fatal = [
-        number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) is signal.SIG_DFL
-    ]
-    before = {number: signal.signal(number, leave) for number in fatal if may_handle}
-    try:
-        yield
-    except KeyboardInterrupt as left:
-        before_exit()
-        raise SystemExit(128 + (left.args[0] if isinstance(left, _Left) else signal.SIGINT)) from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    fatal = [each for each in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(each) is signal.SIG_DFL]
+    with processes.handling(fatal, leave):
+        try:
+            yield
+        except KeyboardInterrupt as left:
+            before_exit()
+            raise SystemExit(128 + (left.args[0] if isinstance(left, _Left) else signal.SIGINT)) from None
 
 
 def _run_here(sweep_state: SweepState) -> list[RunState]:

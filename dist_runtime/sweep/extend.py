@@ -28,6 +28,7 @@ from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.submit import submitter
 from dist_runtime.sweep.submit.submitter import Submitter
 from dist_runtime.system.files import DamagedRecord
+from dist_runtime.system.words import first_few
 
 log = logging.getLogger(__name__)
 
@@ -166,11 +167,8 @@ def _todays_code(listing: Listing, last: Code, sweep: Sweep) -> Code:
     changed = [path for path in listing.sizes if not _is_same(path, Path(f"{last.copy}{path}"))]
     if not changed and len(listing.sizes) == last.files:
         return last
-    names = ", ".join(os.path.relpath(path) for path in changed[:5]) + ", ..." * (len(changed) > 5)
-    log.warning(
-        "The code has changed since the sweep's last runs (%s). The new ones use today's",
-        names or "files are gone",
-    )
+    names = first_few(map(os.path.relpath, changed), 5) or "files are gone"
+    log.warning("The code has changed since the sweep's last runs (%s). The new ones use today's", names)
     return listing.make()
 
 

@@ -90,7 +90,7 @@ def _with_changes(
     sweep_state: SweepState, sweep: Sweep, view: RunState, texts: Sequence[str], plan: int
 ) -> RunState:
     search = sweep_state.contents.search
-    searched = {each.key.lstrip("+") for each in search.space} if search else set()
+    searched = set(search.names if search else ())
     if keys := searched & {overrides.parse(text).get_key_element() for text in texts}:
         raise UsageError(
             f"--set cannot change {min(keys)}, since the search would credit the result to the trial's "

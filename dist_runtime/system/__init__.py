@@ -1,1 +1,1 @@
-"""What the machine offers: files, addresses, ports, processes and memory. It knows nothing of sweeps."""
+"""Files, addresses, ports, processes, memory and common phrases. It knows nothing of sweeps."""

@@ -109,6 +109,14 @@ def read_bytes(path: Path) -> bytes:
     return disk.reread(path.read_bytes)
 
 
+def read_tail(path: Path, most_bytes: int, start: int = 0) -> bytes:
+    """The end of a log, from `start` on at the earliest. Empty if it cannot be read."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(start, os.fstat(file.fileno()).st_size - most_bytes))
+        return file.read()
+    return b""
+
+
 def names_in(folder: Path) -> list[str]:
     """The names in a folder that another machine may have just made or filled. Empty if it is missing."""
     _refresh(folder.parent)

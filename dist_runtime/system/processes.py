@@ -46,6 +46,18 @@ def signal_mask(how: int, signals: Iterable[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+@contextlib.contextmanager
+def handling(signals: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Handle signals inside the block. Only the main thread can, so in any other this does nothing."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in signals if may_handle}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
 def start_thread(
     work: Callable[[], None], name: str, *, daemon: bool = True, blocked: Iterable[int] = NOTICES
 ) -> threading.Thread:

@@ -22,6 +22,7 @@ from dist_runtime.protocol.devices import devices_in, why_no_gpu
 from dist_runtime.record.plan import Layout
 from dist_runtime.record.status import Failure, Kind
 from dist_runtime.system import files, numa, processes
+from dist_runtime.system.words import count_of
 
 _CURE = "Install a torch that suits the node's GPUs and driver, or set hydra.launcher.device=cpu."
 
@@ -120,6 +121,5 @@ def _ask_torch(layout: Layout, local_ranks: list[int], announce: Callable[[str],
 
 
 def _unusable(layout: Layout, why: str, kind: Kind = "gpus") -> Finding:
-    count = layout.ranks_per_task * layout.gpus_per_rank
-    what = f"has {count} GPU{'' if count == 1 else 's'} to use, but {why}"
+    what = f"has {count_of(layout.ranks_per_task * layout.gpus_per_rank, 'GPU')} to use, but {why}"
     return Finding(Failure(socket.gethostname(), what, kind))

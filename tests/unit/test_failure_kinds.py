@@ -9,9 +9,10 @@ from hydra.errors import InstantiationException
 
 from dist_runtime.errors import CheckpointError, PeerCheckpointError, RendezvousError, StartupError
 from dist_runtime.node.leader.attempt_state import AttemptState
-from dist_runtime.node.native_errors import last_error, read_tail
+from dist_runtime.node.native_errors import TAIL_BYTES, last_error
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Exited
+from dist_runtime.system.files import read_tail
 from dist_runtime.worker.failures import describe_failure
 
 
@@ -186,4 +187,4 @@ def test_an_abort_is_judged_by_what_it_printed(stderr, kind, words):
 
 def test_an_earlier_attempts_abort_is_not_read_again(tmp_path):
     (log := tmp_path / "rank1.log").write_text(aborted(ECC) + "loss 0.3\n")
-    assert read_tail(log, len(aborted(ECC))) == b"loss 0.3\n"
+    assert read_tail(log, TAIL_BYTES, len(aborted(ECC))) == b"loss 0.3\n"

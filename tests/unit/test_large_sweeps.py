@@ -15,7 +15,7 @@ from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.events import EventLog
 from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.status.table import make_table
-from dist_runtime.system import files
+from dist_runtime.system import disk, files
 from support.records import make_record
 
 
@@ -96,3 +96,11 @@ def test_an_old_answer_of_the_queue_does_not_hide_a_start(sweep_state):
     running = RunStatus(1, "running", 0, "7_250", "7_250", [Attempt(0, "7_250", ["node01"], 5)])
     sweep_state.record.run(250).write_status(running)
     assert sweep_state.look(asking=False)[250].state == "running"
+
+
+def test_the_disk_is_probed_once_for_all_runs_whose_jobs_are_gone(sweep_state, monkeypatch):
+    probed = []
+    monkeypatch.setattr(disk, "probe", probed.append)
+    sweep_state.scheduler.queue = {}
+    assert display.counts(sweep_state.look()) == "300 runs: 200 completed, 100 failed"
+    assert probed == [sweep_state.record.path]

@@ -15,6 +15,7 @@ from dist_runtime.node.leader import bad_nodes, restart_policy
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.backlog import make_backlog
 from dist_runtime.node.leader.status_writer import StatusWriter
+from dist_runtime.record.status import CANCELLED
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView
 from dist_runtime.system import disk
@@ -113,7 +114,7 @@ class JobController:
         if not self._claim(math.inf):
             return os.EX_TEMPFAIL
         if "cancel" in departure.steps:
-            self.backlog.write_all(state="cancelled", reason="it was cancelled")
+            self.backlog.write_all(state="cancelled", reason=CANCELLED)
         status: int | None = 1 if departure.has_disk_trouble else self.exit_status
         if departure.steps.isdisjoint(["cancel", "end"]) and self.backlog.has_runs():
             # A successor must go on record, so with a disk in trouble a requeue is the better way.
@@ -195,7 +196,7 @@ class JobController:
                 self._context.batch, self._context.script_file, avoided, has_lost_node=has_lost_node
             )
         except Cancelled:
-            self.backlog.write_all(state="cancelled", reason="it was cancelled")
+            self.backlog.write_all(state="cancelled", reason=CANCELLED)
         except AtLimit as limit:
             self.backlog.hand_back(
                 f"not submitted again yet, since its successor met the site's limit {limit}"

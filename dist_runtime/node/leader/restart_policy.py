@@ -15,7 +15,7 @@ from dist_runtime.node.leader import crowding
 from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.record.exceptions import RemoteException
 from dist_runtime.record.plan import Policy
-from dist_runtime.record.status import Attempt, EndedBy, Failure, State
+from dist_runtime.record.status import CANCELLED, Attempt, EndedBy, Failure, State
 from dist_runtime.scheduler.interface import JobView
 
 Step = Literal["stay", "retire slot", "requeue", "cancel", "end"]
@@ -113,7 +113,7 @@ def what_follows_for_run(attempts: list[Attempt], policy: Policy) -> Verdict:
         case "completed":
             return Verdict("completed")
         case "cancelled":
-            return Verdict("cancelled", "it was cancelled")
+            return Verdict("cancelled", CANCELLED)
         case "preemption":
             return Verdict("pending", "it was preempted or requeued")
         case "timeout":

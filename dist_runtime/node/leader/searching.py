@@ -33,7 +33,7 @@ _NO_SAMPLER = (
 
 
 class Searcher:
-    """Every method may block on the file system, and `draw` on the sampler."""
+    """Every method may block on the file system, and `give_point` on the sampler."""
 
     def __init__(self, context: JobContext, search: Search, runs: Sequence[Run]) -> None:
         self._context, self._search, self._record = context, search, context.sweep_record

@@ -9,6 +9,7 @@ from dist_runtime.node.leader import waits
 from dist_runtime.protocol.node_messages import Stack
 from dist_runtime.protocol.rank_messages import Collectives
 from dist_runtime.record.status import Failure
+from dist_runtime.system.words import count_of, first_few
 
 Frame = tuple[str, int, str]
 
@@ -69,7 +70,7 @@ def odd_one_out(stacks: list[Stack], quiet: Mapping[int, Collectives] = {}) -> F
         what += f", and has not joined {odd.missed}"
     for group in others[:_MOST_PHRASES]:
         count = len(group.stacks)
-        what += f"; {count} rank{'s' * (count > 1)} {group.doing(plural=count > 1)}"
+        what += f"; {count_of(count, 'rank')} {group.doing(plural=count > 1)}"
     return Failure(first.host, what, "hang", first.rank, traceback=_as_traceback(odd.frames))
 
 
@@ -97,7 +98,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
             spans[-1][1:] = [rank]
         else:
             spans.append([rank])
-    text = ", ".join("-".join(map(str, span)) for span in spans[:8]) + ", ..." * (len(spans) > 8)
+    text = first_few(("-".join(map(str, span)) for span in spans), 8)
     return f"rank {text}" if text.isdecimal() else f"ranks {text}"
 
 

@@ -12,6 +12,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code
 from dist_runtime.sweep.plan import code_files
 from dist_runtime.system import files
+from dist_runtime.system.words import count_of
 
 MAX_BYTES = 200 * 10**6
 MAX_FILES = 20_000
@@ -27,17 +28,12 @@ class Listing:
 
     @property
     def summary(self) -> str:
-        frozen = (
-            f"{len(self.sizes)} file{'s' * (len(self.sizes) != 1)} ({_megabytes(sum(self.sizes.values()))})"
-            if self.code.copy
-            else "not frozen"
-        )
-        commit = (
-            f", commit {self.code.commit[:10]}{' with changes' * self.code.is_dirty}"
-            if self.code.commit
-            else ""
-        )
-        return frozen + commit
+        text = "not frozen"
+        if self.code.copy:
+            text = f"{count_of(len(self.sizes), 'file')} ({_megabytes(sum(self.sizes.values()))})"
+        if self.code.commit:
+            text += f", commit {self.code.commit[:10]}{' with changes' * self.code.is_dirty}"
+        return text
 
     def make(self) -> Code:
         """Copy the files."""

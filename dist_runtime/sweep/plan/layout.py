@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Layout
 from dist_runtime.sweep.plan.settings import Settings
+from dist_runtime.system.words import count_of
 
 MAX_RANKS_PER_NODE = 1024
 
@@ -152,8 +153,3 @@ def _cpus_per_task(settings: Settings, gpus_per_task: int) -> int | None:
             f"contradicts cpus_per_task={settings.cpus_per_task}. Set only one of them."
         )
     return cpus
-
-
-def count_of(number: int, noun: str) -> str:
-    """A number with its noun, as in "2 GPUs"."""
-    return f"{number} {noun}{'' if number == 1 else 's'}"

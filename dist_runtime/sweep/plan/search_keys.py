@@ -1,6 +1,5 @@
 """From what the user wrote under `hydra.sweeper` and on the command line to a search, or a refusal."""
 
-import difflib
 import importlib.util
 import math
 import secrets
@@ -16,6 +15,7 @@ from dist_runtime.record.search import Dimension, Direction, EarlyStopping, Sear
 from dist_runtime.search import space, tpe
 from dist_runtime.search.trials import Trial
 from dist_runtime.sweep import overrides
+from dist_runtime.system.words import did_you_mean
 
 MAX_TRIALS = 100_000
 
@@ -91,9 +91,7 @@ def _parse_keys(given: Mapping[str, Any]) -> tuple[_Keys, dict[str, Any]]:
             raise UsageError(
                 "dist_search keeps its trials in the sweep folder. Set hydra.sweeper.storage=null."
             )
-        guess = "".join(
-            f"Did you mean {name}? " for name in difflib.get_close_matches(key, _Keys.__struct_fields__, n=1)
-        )
+        guess = did_you_mean(key, _Keys.__struct_fields__)
         raise UsageError(
             f"hydra.sweeper.{key} is no key of dist_search. {guess}Its keys are: "
             f"{', '.join(_Keys.__struct_fields__)}."

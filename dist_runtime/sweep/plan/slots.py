@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Layout, Slots
-from dist_runtime.sweep.plan.layout import MAX_RANKS_PER_NODE, PART_OF_A_GPU, count_of, in_one_task
+from dist_runtime.sweep.plan.layout import MAX_RANKS_PER_NODE, PART_OF_A_GPU, in_one_task
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.plan.validation import master_ports
+from dist_runtime.system.words import count_of
 
 MAX_SLOTS = 256
 

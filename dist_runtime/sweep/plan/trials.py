@@ -35,7 +35,7 @@ def continued(asked: Asked, earlier: Search | None, views: list[RunState]) -> As
             "This sweep is no search, so dist_search cannot extend it. Give the search a new folder."
         )
     search = asked.search if asked.has_seed else replace(asked.search, seed=earlier.seed)
-    searched = {each.key.lstrip("+") for each in earlier.space}
+    searched = set(earlier.names)
     unchanged = (view.run.overrides for view in views if not view.run.changes)
     fixed = [text for text in next(unchanged, asked.fixed) if overrides.as_texts([text]).keys() - searched]
     differing = [name for name in Search.__struct_fields__ if getattr(search, name) != getattr(earlier, name)]

@@ -1,7 +1,6 @@
 """From what the user wrote under `hydra.launcher` to settings that make sense, or a refusal."""
 
 import dataclasses
-import difflib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.sweep.plan import sbatch_options
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.system.hostlist import expand_hosts
+from dist_runtime.system.words import did_you_mean
 
 _LEAST = {
     "nodes": 1, "tasks_per_node": 1, "ranks_per_node": 1, "gpus_per_rank": 1, "cpus_per_task": 1,
@@ -91,7 +91,7 @@ def why_unknown(key: str) -> str | None:
     known = [field.name for field in dataclasses.fields(Settings)]
     if key in known:
         return None
-    guess = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(key, known, n=1))
+    guess = did_you_mean(key, known)
     return (
         f"hydra.launcher.{key} is not a launcher key. {guess}"
         f"For an sbatch option, write +hydra.launcher.additional_parameters.{key}=VALUE."

@@ -11,6 +11,7 @@ from dist_runtime.sweep import overrides
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.system import files, processes
+from dist_runtime.system.words import count_of
 
 _BETWEEN_BATCHES_S = 120
 
@@ -36,9 +37,7 @@ def summary(search: Search | None, views: Sequence[RunState]) -> str:
         return ""
     view, value = best
     texts = overrides.as_texts(view.run.overrides)
-    point = " ".join(
-        f"{key}={texts[key]}" for key in (each.key.lstrip("+") for each in search.space) if key in texts
-    )
+    point = " ".join(f"{key}={texts[key]}" for key in search.names if key in texts)
     stopped = sum(each.stopped_early for each in views)
     which = "Best so far" if any(each.is_live for each in views) else "Best"
     text = f"{which}: {search.metric or 'result'} {value:.6g} in trial {view.index} ({point})"
@@ -53,7 +52,7 @@ def why_cut_short(record: SweepRecord, views: Sequence[RunState]) -> str:
         return ""
     if end.has_ended or (end.n_trials is not None and len(views) >= end.n_trials) or _is_at_work(end, views):
         return ""
-    so_far = f"{len(views)} of its {end.n_trials} trials" if end.n_trials else display.runs(len(views))
+    so_far = f"{len(views)} of its {end.n_trials} trials" if end.n_trials else count_of(len(views), "run")
     return (
         f"This sweep was cut short: its sweeper ended after {so_far}, and asks for no more. "
         "hydra/sweeper=dist_search needs no process to stay alive."

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from dist_runtime.record.status import CANCELLED
 from dist_runtime.scheduler.interface import Queued
 from dist_runtime.scheduler.logs import last_words_of
 from dist_runtime.sweep.status.run_state import NOT_SUBMITTED, RunState
@@ -26,7 +27,7 @@ def with_its_job(view: RunState) -> RunState:
         batch, submission = queue.jobs[view.job_id]
         return replace(view, batch=batch, submission=submission)
     if view.is_cancel_asked:
-        return replace(view, state="cancelled", reason="it was cancelled")
+        return replace(view, state="cancelled", reason=CANCELLED)
     if not queue.alive and (queue.is_being_submitted or queue.is_handed_back):
         on_its_way = view.batch if queue.is_being_submitted else None
         return replace(

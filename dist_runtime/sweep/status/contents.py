@@ -4,7 +4,6 @@ import contextlib
 import math
 import socket
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -79,13 +78,11 @@ class SweepContents:
         before = len(self.plans), {number: sent for number, (_, sent) in self.batches.items()}
         self._plan_numbers = set(self._record.numbers("plans"))
         for number in self._plan_numbers - self.plans.keys():
-            if plan := self._tolerating(self._record.plan_file(number), lambda path: files.read(path, Plan)):
+            if plan := self._read_file(self._record.plan_file(number), Plan):
                 self.plans[number] = plan
         self.batches = {number: pair for number, pair in self.batches.items() if pair[1] is not None}
         for number in set(self._record.numbers("batches")) - self.batches.keys():
-            if batch := self._tolerating(
-                self._record.batch_file(number), lambda path: files.read(path, Batch)
-            ):
+            if batch := self._read_file(self._record.batch_file(number), Batch):
                 self._take_batch(batch)
         if before == (len(self.plans), {number: sent for number, (_, sent) in self.batches.items()}):
             return False
@@ -100,7 +97,7 @@ class SweepContents:
         # Asked first: once the author is gone, it has written all that it will.
         is_in_hand = _is_at_work(batch.author)
         path = self._record.submission_file(batch.number)
-        sent = self._tolerating(path, lambda path: files.read(path, Submission))
+        sent = self._read_file(path, Submission)
         searched_at, was_answered = self._searches.get(batch.number, (-math.inf, False))
         if sent is None and not is_in_hand and time.monotonic() - searched_at < _SEARCH_EVERY_S:
             is_in_hand = not was_answered
@@ -148,14 +145,14 @@ class SweepContents:
                 claims.append(RunState(run, batch.plan, "pending", reason, batch, sent, job_id, queue=queue))
         self.placed = {view.index: view for view in sorted(claims, key=lambda view: (view.index, view.plan))}
 
-    def _tolerating(self, path: Path, read: Callable[[Path], T]) -> T | None:
+    def _read_file(self, path: Path, kind: type[T]) -> T | None:
+        """None if the file is missing, or damaged and so among the `problems`."""
         self.problems.pop(path, None)
-        with contextlib.suppress(FileNotFoundError):
-            try:
-                return read(path)
-            except files.DamagedRecord as error:
-                self.problems[path] = str(error)
-        return None
+        try:
+            return files.read_if_present(path, kind)
+        except files.DamagedRecord as error:
+            self.problems[path] = str(error)
+            return None
 
 
 def _is_handed_back(record: RunRecord) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from dist_runtime.sweep import overrides
 from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.system.words import count_of
 
 STYLES = {
     "completed": "green",
@@ -25,15 +26,11 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def runs(count: int) -> str:
-    return f"{count} run{'s' * (count != 1)}"
-
-
 def counts(views: Sequence[RunState]) -> str:
     """A summary such as "4 runs: 1 completed, 3 running"."""
     found = Counter[str](view.state for view in views)
     states = ", ".join(f"{found[state]} {state}" for state in STYLES if state in found)
-    return runs(len(views)) + (f": {states}" if states else "")
+    return count_of(len(views), "run") + (f": {states}" if states else "")
 
 
 def shared_overrides(views: Sequence[RunState]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.system.words import first_few
 
 MANY_RUNS = 50
 
@@ -55,7 +56,7 @@ class EventLog:
         elif before is not None and (before.state, before.reason) == (view.state, view.reason):
             return
         elif view.state == "running" and last is not None and last.ended_by is None and self._tells_restarts:
-            yield logging.INFO, f"running on {', '.join(last.hosts[:4])}{', ...' * (len(last.hosts) > 4)}"
+            yield logging.INFO, f"running on {first_few(last.hosts, 4)}"
         elif view.state == "pending" and view.reason:
             yield logging.INFO, f"pending: {view.reason}"
         elif view.state == "completed":

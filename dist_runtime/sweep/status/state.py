@@ -3,12 +3,13 @@
 import errno
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from dist_runtime.record import metrics
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.search import Point
+from dist_runtime.record.status import CANCELLED
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import Queued
 from dist_runtime.search import space
@@ -72,8 +73,10 @@ class SweepState:
             if asking and not any(map(self._may_be_alive, queue.jobs)):
                 queue.read(self.contents.batches.values())  # the last may have named a successor as it ended
             queue.sort_out(self._may_be_alive, self._ended_at)
+        disk_trouble = functools.cache(self._disk_trouble)  # it writes, so once for all runs that have failed
         views = [
-            self._judge(view, asking) if view.is_live else view for view in map(by_job.with_its_job, views)
+            self._judge(view, asking, disk_trouble) if view.is_live else view
+            for view in map(by_job.with_its_job, views)
         ]
         # A trial may have been claimed just as its search was halted.
         self._settled = {view.index: view for view in views if not (view.is_live or view.is_halted)}
@@ -111,7 +114,7 @@ class SweepState:
         elif status is not None and (status.plan >= view.plan or status.has_completed(view.run)):
             view = replace(view, state=status.state, reason=status.reason, job_id=status.job_id)
         return (
-            replace(view, state="cancelled", reason="it was cancelled")
+            replace(view, state="cancelled", reason=CANCELLED)
             if is_cancelled and view.state == "pending"
             else view
         )
@@ -129,7 +132,7 @@ class SweepState:
             else view
         )
 
-    def _judge(self, view: RunState, is_fresh: bool) -> RunState:
+    def _judge(self, view: RunState, is_fresh: bool, disk_trouble: Callable[[], str]) -> RunState:
         if view.job_id is None or view.submission is None or self.queue is None:
             return view
         queued = self.queue.get(view.job_id)
@@ -147,9 +150,7 @@ class SweepState:
         if not again.is_live or again.job_id != view.job_id or again.submission is None:
             return again
         ended = by_job.abandoned(again, queued, self.record.run(view.index).is_cancelled(view.plan))
-        return (
-            replace(ended, reason=self._disk_trouble() + ended.reason) if ended.state == "failed" else ended
-        )
+        return replace(ended, reason=disk_trouble() + ended.reason) if ended.state == "failed" else ended
 
     def _may_be_alive(self, job_id: str) -> bool:
         if self.queue is None or job_id not in self._asked_about:

@@ -29,6 +29,7 @@ from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit.targets import Prepared, Shape, Target, target_of
 from dist_runtime.system import disk, files
+from dist_runtime.system.words import count_of
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class Submitter:
         """Submit the runs of a new plan as far as the site has room, and log what was done."""
         for group in groups:
             summary = self.target.shape(self.target.settings(group.keys), group).summary
-            log.info("Layout of %s: %s", display.runs(len(group.runs)), summary)
+            log.info("Layout of %s: %s", count_of(len(group.runs), "run"), summary)
         before, indices = len(self._submitted), {run.index for group in groups for run in group.runs}
         self.feed(only=indices)
         if jobs := [submission.id for submission in self._submitted[before:]]:  # so the controller answers

@@ -25,6 +25,7 @@ from dist_runtime.sweep.plan import layout, slots, validation
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.submit import sbatch_request
 from dist_runtime.system import processes
+from dist_runtime.system.words import count_of
 
 _LEAST_COUNTING_S = 60  # it includes the import of torch
 
@@ -87,7 +88,7 @@ class SlurmTarget:
         )
         summary = layout.describe(asked)
         if its_slots.count > 1 or group.search:
-            summary += f"; {layout.count_of(jobs, 'job')}, each with {slots.describe(asked, its_slots)}"
+            summary += f"; {count_of(jobs, 'job')}, each with {slots.describe(asked, its_slots)}"
         if group.search:
             return Shape(asked, _policy(settings), summary, its_slots, -(-runs // jobs), jobs)
         return Shape(asked, _policy(settings), summary, its_slots, runs_per_job)
@@ -151,8 +152,9 @@ class LocalTarget:
         fitted = layout.fit_to_machine(asked, gpus, must_use_gpus=settings.device == "cuda")
         summary = layout.describe(fitted)
         if fitted != asked:
-            found = f", where torch finds {gpus or 'no'} GPU{'s' * (gpus != 1)}" * (asked.device == "cuda")
-            summary += f"; fitted to this machine{found}, from {layout.describe(asked)}"
+            found = f", where torch finds {count_of(gpus, 'GPU') if gpus else 'no GPUs'}"
+            summary += f"; fitted to this machine{found * (asked.device == 'cuda')}"
+            summary += f", from {layout.describe(asked)}"
         # A cluster's interface means nothing here, and there is no time limit to fit the notice to.
         policy = replace(_policy(settings), network_interface=None, signal_delay_s=settings.signal_delay_s)
         cpus, runs = len(os.sched_getaffinity(0)), len(group.runs)
