@@ -1,6 +1,6 @@
 """A search on the digits, beside Hydra's Optuna sweeper on the stock launcher, and the time to draw a trial.
 
-The peer is charged only for the time inside its task function, and we for the whole of our allocation. Steps
+The peer is charged only for the nominal time of its steps, and we for the whole of our allocation. Steps
 mostly wait, so where no trial is stopped early, five seeds share the machine.
 """
 
@@ -8,6 +8,7 @@ import itertools
 import math
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -30,13 +31,16 @@ ROLLING = "ours without early stopping"
 _SPACE = ["+lr=tag(log,interval(1e-4,1e-1))", "+decay=tag(log,interval(1e-4,1))", "batch=choice(32,64,128)"]
 _AT_ONCE, _TRIALS, _TRIALS_WITH_STOPPING = 6, 72, 120
 _FEW_TRIALS = 30  # the peer's first ones, as a search of their own
-_EPOCHS, _FIRST_RUNG = 27, 3
+_EPOCHS, _FIRST_RUNG, _STEP_S = 27, 3, 0.06
 _STAGGER_S = 10
+_FIRST_SEED = 100  # the settings above were chosen on lower ones
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    ends: list[tuple[float, float]]  # each trial's loss, and the slot-seconds that had been used by then
+    ends: list[
+        tuple[float, float]
+    ]  # each trial's final loss or NaN, and the slot-seconds that had been used by then
     busy: float  # the share of the slots' time that went into trials, while some had yet to start
 
     @property
@@ -56,9 +60,10 @@ class _Outcome:
 
 def compare(lab: Lab, runs: int) -> Iterator[str]:
     found: dict[str, list[_Outcome]] = {}
-    for name in (OURS, ROLLING, STOCK):
+    seeds = range(_FIRST_SEED, _FIRST_SEED + runs)
+    for name in (STOCK, ROLLING, OURS):
         with ThreadPoolExecutor(1 if name == OURS else 5) as pool:
-            found[name] = list(pool.map(_search, [lab] * runs, [name] * runs, range(runs)))
+            found[name] = list(pool.map(_search, [lab] * runs, [name] * runs, seeds))
     busy = {name: [100 * each.busy for each in found[name]] for name in (OURS, ROLLING)}
     what = "Search: slots busy while trials remain"
     yield rows.row(what, rows.figures(busy, "%"), "", "at least 95%", statistics.median(busy[OURS]) >= 95)
@@ -71,6 +76,7 @@ def compare(lab: Lab, runs: int) -> Iterator[str]:
             ]
             for name in (OURS, ROLLING)
         }
+        shares[STOCK] = [peer.time_to(peer.best) / peer.allocated_s for peer in peers]
         what = f"Search: allocated time to the peer's best loss of {trials} trials, over the peer's"
         yield rows.bounded(what, "", shares, 0.33)
     losses = {name: [each.best for each in outcomes] for name, outcomes in found.items()}
@@ -102,14 +108,16 @@ def _search(lab: Lab, name: str, seed: int) -> _Outcome:
     time.sleep(0 if name == OURS else seed % 5 * _STAGGER_S)
     with lab.turn("trial.py") as turn:
         shutil.copy(ROOT / "example_app/digits.py", turn.path)
-        overrides = [*_SPACE, f"+epochs={_EPOCHS}", "step_s=0.06", *_keys(name, seed)]
+        overrides = [*_SPACE, f"+epochs={_EPOCHS}", f"step_s={_STEP_S}", *_keys(name, seed)]
         turn.start(STOCK if name == STOCK else OURS, 1, 1, *overrides)
         started = math.nan if name == STOCK else _job_start(turn)
-        turn.await_note("ended", _TRIALS // 2)  # the whole search is too long for one wait
+        for count in range(1, _TRIALS, _AT_ONCE):  # the whole search is too long for one wait
+            turn.await_note("ended", count)
         turn.await_note("done")
+        print(f"The search of {name} with seed {seed} has ended.", file=sys.stderr)
         began, ended = turn.notes("began"), turn.notes("ended")
     if name == STOCK:
-        used_s = itertools.accumulate(note["seconds"] for note in ended)
+        used_s = itertools.accumulate(note["steps"] * _STEP_S for note in ended)
         return _Outcome(list(zip((float(note["loss"]) for note in ended), used_s, strict=True)), math.nan)
     first, last = began[0]["at"], began[-1]["at"]
     busy_s = sum(max(0, min(note["at"], last) - (note["at"] - note["seconds"])) for note in ended)

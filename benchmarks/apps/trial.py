@@ -28,11 +28,11 @@ def main(cfg: DictConfig) -> float:
             step += 1
             time.sleep(max(0, began + step * cfg.step_s - time.monotonic()))
             if dist_runtime.should_stop(step):
-                note("ended", loss=loss, seconds=time.monotonic() - began)
+                note("ended", loss="nan", steps=step, seconds=time.monotonic() - began)
                 return loss
         loss = cross_entropy(net.eval()(held_out[0]), held_out[1]).item()
         dist_runtime.log_metrics({"val/loss": loss}, step=epoch)
-    note("ended", loss=loss, seconds=time.monotonic() - began)
+    note("ended", loss=loss, steps=step, seconds=time.monotonic() - began)
     return loss
 
 

@@ -2,7 +2,7 @@
 
 Freeing torch object by object, in Python and then in C++, copies every page that the rank shares with the
 fork server: half a second of CPU per rank, while a notice runs out. The app's threads are still joined, its
-exit handlers run, and its objects are finalized.
+exit handlers run, and its objects are finalized, except perhaps the globals of a preloaded module.
 """
 
 import atexit

@@ -248,7 +248,7 @@ def test_a_rank_exits_as_python_does(project, uses_c):
     assert project.status().attempts[0].secondary_failures == ""
 
 
-def test_a_preloaded_package_allows_the_quick_exit_and_the_files_that_it_holds_are_whole(project):
+def test_a_preloaded_package_allows_the_quick_exit_and_its_submodules_are_still_cleared(project):
     project.app(
         """
         import gzip, sklearn.base
