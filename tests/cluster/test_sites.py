@@ -6,7 +6,7 @@ import sys
 import pytest
 from omegaconf import OmegaConf
 
-from support import wait_for
+from support import slow, wait_for
 from support.interruptions import TRAINS, assert_each_step_once, endings, unbroken
 from support.project import NO_TORCH
 
@@ -17,7 +17,7 @@ LARGE = int(os.environ.get("LARGE_SWEEP", 0))
 
 
 @pytest.mark.timeout(400 + 5 * LARGE)
-@pytest.mark.parametrize(("most", "runs"), [(101, LARGE)] if LARGE else [(3, 7), (0, 2)])
+@pytest.mark.parametrize(("most", "runs"), [(101, LARGE)] if LARGE else [(3, 7), slow(0, 2)])
 def test_arrays_are_split_at_the_sites_limit(own_cluster, most, runs):
     _, project = own_cluster("--nodes", "2", "--set", f"MaxArraySize={most}")
     project.app(COUNTS)

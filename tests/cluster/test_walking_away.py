@@ -6,7 +6,7 @@ import sys
 import pexpect
 import pytest
 
-from support import wait_for
+from support import slow, wait_for
 from support.interruptions import TRAINS, endings, unbroken
 from support.project import NO_TORCH
 
@@ -77,7 +77,7 @@ def wrap_sbatch(cluster, lab, lines):
 
 
 @pytest.mark.parametrize(
-    "lines", ["kill -KILL $PPID", "real; kill -KILL $PPID"], ids=["before sbatch", "after sbatch"]
+    "lines", [slow("kill -KILL $PPID"), "real; kill -KILL $PPID"], ids=["before sbatch", "after sbatch"]
 )
 def test_a_kill_in_mid_submission_leaves_no_orphan_and_no_duplicate(lab, cluster, lines):
     cluster.app("wait_for_file('go'); " + COUNTS)
@@ -90,7 +90,7 @@ def test_a_kill_in_mid_submission_leaves_no_orphan_and_no_duplicate(lab, cluster
     assert sorted(row["x"] for row in cluster.reports()) == [0, 1]
 
 
-@pytest.mark.parametrize("first", ["true", "real"], ids=["the job was lost", "the job exists"])
+@pytest.mark.parametrize("first", [slow("true"), "real"], ids=["the job was lost", "the job exists"])
 def test_a_transient_error_is_retried_without_submitting_twice(lab, cluster, first):
     cluster.app(COUNTS)
     lines = f"[ -e tried ] && {{ real; exit; }}; touch tried; {first} >/dev/null; echo Socket timed out on send/recv operation >&2; exit 1"

@@ -90,7 +90,7 @@ def test_a_search_is_cancelled_resumed_and_extended_with_tpe(project):
             "not logged hydra.sweeper.metric=val/loss. It has logged val_loss",
             1,
         ),
-        ("return {'loss': 1}", "", "needs a number from each trial", 1),
+        slow("return {'loss': 1}", "", "needs a number from each trial", 1),
     ],
     ids=["a bug", "no such metric", "no number"],
 )

@@ -87,7 +87,7 @@ def test_sigterm_with_no_supervisor(project, starter):
     assert [row["step"] for row in project.reports(done=False, rank=last["rank"])] == list(range(1, 13))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", slow("spawn")])
 def test_a_rank_can_still_terminate_its_children(project, method):
     project.app(f"""
         import multiprocessing, subprocess

@@ -8,11 +8,14 @@ import random
 
 import pytest
 
+from support import slow
 from support.attempts import attempt, crash_at
 from support.loops import STEPS, Recipe, Training
 
+SEEDS, QUICK = (int(os.environ.get("LOOP_SEEDS", default)) for default in (12, 6))
 
-@pytest.mark.parametrize("number", range(int(os.environ.get("LOOP_SEEDS", 12))))
+
+@pytest.mark.parametrize("number", [number if number < QUICK else slow(number) for number in range(SEEDS)])
 def test_interruptions_change_nothing(tmp_path, number):
     dice = random.Random(number)
     recipe = Recipe.draw(dice)

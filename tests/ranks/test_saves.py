@@ -20,6 +20,7 @@ from dist_runtime.rank.checkpoint import saving, trigger, writers
 from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
 from dist_runtime.system import memory
 from dist_runtime.worker.failures import describe_failure
+from support import slow
 from support.ranks import run_ranks, values_of
 
 
@@ -77,7 +78,7 @@ def test_the_interval_follows_the_cost_of_a_save():
     assert trigger.interval_s(5, 7, 1, 1) == 7
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, slow(1)])
 def test_a_kill_at_any_stage_leaves_a_whole_checkpoint(tmp_path, victim):
     """The stages are all the points at which a save opens, makes, renames or removes anything."""
 

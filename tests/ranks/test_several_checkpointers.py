@@ -6,12 +6,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dist_runtime import Checkpointer, init
 from dist_runtime.rank.checkpoint import trainings
+from support import slow
 from support.attempts import assert_exact, attempt, crash_at, warnings_of
 from support.training import counter, saved_steps, seed
 
 
 @pytest.mark.parametrize(
-    ("folders", "order"), [("own", "GC"), ("default", "CCCG"), ("default, with the same names", "GCCC")]
+    ("folders", "order"), [("own", "GC"), ("default", "CCCG"), slow("default, with the same names", "GCCC")]
 )
 def test_those_that_take_turns_come_back_from_one_moment(tmp_path, folders, order):
     def loop(at):
