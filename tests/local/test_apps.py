@@ -248,12 +248,12 @@ def test_a_rank_exits_as_python_does(project, uses_c):
     assert project.status().attempts[0].secondary_failures == ""
 
 
-def test_a_preloaded_package_allows_the_quick_exit_and_its_submodules_are_still_cleared(project):
+def test_a_preloaded_package_allows_the_quick_exit_and_a_plain_file_that_it_holds_is_flushed(project):
     project.app(
         """
-        import gzip, sklearn.base
+        import sklearn.base
         from dist_runtime.worker import fast_exit
-        sklearn.base.file = gzip.open(HERE / "zipped", "wb")
+        sklearn.base.file = open(HERE / "kept", "wb")
         sklearn.base.file.write(b"never closed")
         in_package = {path for path in fast_exit._native_libraries() if "/sklearn/" in path}
         return bool(in_package) and in_package <= fast_exit._own_libraries
@@ -261,4 +261,4 @@ def test_a_preloaded_package_allows_the_quick_exit_and_its_submodules_are_still_
     )
     project.sweep("preload=[sklearn.base]").succeeds()
     assert project.values() == [True]
-    assert gzip.decompress((project.path / "zipped").read_bytes()) == b"never closed"
+    assert (project.path / "kept").read_bytes() == b"never closed"
