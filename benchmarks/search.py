@@ -38,9 +38,7 @@ _FIRST_SEED = 100  # the settings above were chosen on lower ones
 
 @dataclass(frozen=True)
 class _Outcome:
-    ends: list[
-        tuple[float, float]
-    ]  # each trial's final loss or NaN, and the slot-seconds that had been used by then
+    ends: list[tuple[float, float]]  # each trial's final loss or NaN, and the slot-seconds used by then
     busy: float  # the share of the slots' time that went into trials, while some had yet to start
 
     @property
@@ -71,12 +69,10 @@ def compare(lab: Lab, runs: int) -> Iterator[str]:
         peers = [peer.first(trials) for peer in found[STOCK]]
         shares = {
             name: [
-                ours.time_to(peer.best) / peer.allocated_s
-                for ours, peer in zip(found[name], peers, strict=True)
+                each.time_to(peer.best) / peer.allocated_s for each, peer in zip(outcomes, peers, strict=True)
             ]
-            for name in (OURS, ROLLING)
+            for name, outcomes in found.items()
         }
-        shares[STOCK] = [peer.time_to(peer.best) / peer.allocated_s for peer in peers]
         what = f"Search: allocated time to the peer's best loss of {trials} trials, over the peer's"
         yield rows.bounded(what, "", shares, 0.33)
     losses = {name: [each.best for each in outcomes] for name, outcomes in found.items()}
