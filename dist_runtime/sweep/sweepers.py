@@ -15,6 +15,11 @@ from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.search import SweeperEnd
 from dist_runtime.system import files
 
+_PRINTING_FAILURES = (
+    f"{BasicSweeper.__module__}.{BasicSweeper.__name__}",
+    "hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper",
+)
+
 
 def needs_results(sweeper: DictConfig) -> bool:
     """Whether the sweeper waits to choose runs by the results of others, unlike the basic one and ours."""
@@ -25,8 +30,7 @@ def needs_results(sweeper: DictConfig) -> bool:
 
 def only_prints_failures(sweeper: DictConfig) -> bool:
     """Whether under `@hydra.main` a failed run's exception would be printed, and seen by no code."""
-    is_basic = sweeper._target_ == f"{BasicSweeper.__module__}.{BasicSweeper.__name__}"
-    return bool(is_basic) and os.environ.get("HYDRA_FULL_ERROR") != "1"
+    return sweeper._target_ in _PRINTING_FAILURES and os.environ.get("HYDRA_FULL_ERROR") != "1"
 
 
 def note_its_end(record: SweepRecord, sweeper: DictConfig, callbacks: Callbacks) -> None:

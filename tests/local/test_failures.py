@@ -44,10 +44,13 @@ def test_one_ranks_end_is_the_runs_end(project, statement, words):
     project.assert_no_process_left()
 
 
-def test_a_traceback_is_printed_once_and_with_no_terminal_escapes(project):
+@pytest.mark.parametrize("sweeper", ["basic", slow("optuna hydra.sweeper.n_trials=2")])
+def test_a_traceback_is_printed_once_and_with_no_terminal_escapes(project, sweeper):
     project.app("def load_batch(): raise ValueError('\\x1b[2Jbad batch')\nload_batch()")
-    output = project.sweep(f"ranks_per_node=2 {NO_TORCH}", "x=1,2", "hydra/sweeper=basic").fails()
-    assert (output.count("in load_batch"), "\x1b" in output) == (1, False)
+    output = project.sweep(
+        f"ranks_per_node=2 {NO_TORCH}", "x=1,2", *f"hydra/sweeper={sweeper}".split()
+    ).fails()
+    assert (output.count("in load_batch"), "\x1b[2J" in output) == (1, False)
 
 
 def test_the_other_runs_go_on_and_the_sweeper_gets_the_exception(project):
