@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from typing import Any
 
 from benchmarks import rows
 from benchmarks.lab import OURS, Lab, Turn
@@ -36,7 +37,21 @@ def save(lab: Lab, runs: int) -> Iterator[str]:
     most = {"`torch.save` + fsync": 0.3, "one copy": 1.5}
     yield rows.ratio("Stall for a periodic save of 1 GiB", "s", times, most)
     firsts = {OURS: [first], "one copy": times["one copy"]}
-    yield rows.ratio("Stall for an attempt's first periodic save of 1 GiB", "s", firsts, {"one copy": 2})
+    what = "Stall for an attempt's first periodic save of 1 GiB"
+    yield rows.ratio(f"{what}, at its first step", "s", firsts, {"one copy": 2})
+    notes = [_late_first_save(lab) for _ in range(runs)]
+    late = {
+        OURS: [note["stall_s"] for note in notes],
+        "one copy": times["one copy"],
+        "the longest stall before it": [note["longest_earlier_s"] for note in notes],
+    }
+    yield rows.ratio(f"{what}, after 10 s of steps", "s", late, {"one copy": 2})
+
+
+def _late_first_save(lab: Lab) -> dict[str, Any]:
+    with lab.turn("calls.py") as turn:
+        turn.start(OURS, 1, 1, "+what=late_first_save")
+        return turn.await_note("first save")
 
 
 def _times(turn: Turn, runs: int, scale: float) -> dict[str, list[float]]:

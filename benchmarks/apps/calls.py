@@ -1,5 +1,7 @@
 """What the calls in a training loop cost, inside real ranks."""
 
+import time
+
 import hydra
 import torch
 from loop import any_rank, save_and_sync, seconds
@@ -10,6 +12,7 @@ import dist_runtime
 from dist_runtime.rank.checkpoint import writers
 
 _CALLS = 200_000
+_LEAD_STEPS, _STEP_S = 50, 0.2
 
 
 def idle_calls(rt: dist_runtime.Runtime, runs: int) -> None:
@@ -25,8 +28,21 @@ def idle_calls(rt: dist_runtime.Runtime, runs: int) -> None:
             note("turn", times=times)
 
 
+def one_gib() -> torch.nn.ParameterList:
+    return torch.nn.ParameterList(torch.randn(2**22) for _ in range(64))
+
+
+def late_first_save() -> None:
+    checkpoints = dist_runtime.Checkpointer({"model": one_gib()}, every_steps=_LEAD_STEPS)
+    stalls_s = []
+    for _ in range(_LEAD_STEPS):
+        time.sleep(_STEP_S)
+        stalls_s.append(seconds(checkpoints.step))
+    note("first save", stall_s=stalls_s[-1], longest_earlier_s=max(stalls_s[:-1]))
+
+
 def saves(runs: int) -> None:
-    model = torch.nn.ParameterList(torch.randn(2**22) for _ in range(64))  # 1 GiB
+    model = one_gib()
     tensors, spare = list(model.state_dict().values()), [torch.ones_like(each) for each in model]
     checkpoints = dist_runtime.Checkpointer({"model": model}, every_steps=1)
     note("first save", stall_s=seconds(checkpoints.step))
@@ -43,7 +59,13 @@ def saves(runs: int) -> None:
 @hydra.main(config_path=".", config_name="config", version_base="1.3")
 def main(cfg: DictConfig) -> None:
     rt = dist_runtime.init()
-    saves(cfg.runs) if cfg.what == "saves" else idle_calls(rt, cfg.runs)
+    match cfg.what:
+        case "saves":
+            saves(cfg.runs)
+        case "late_first_save":
+            late_first_save()
+        case "calls":
+            idle_calls(rt, cfg.runs)
 
 
 if __name__ == "__main__":
