@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from dist_runtime.node.context import JobContext
 from dist_runtime.node.leader import bad_nodes, restart_policy
 from dist_runtime.node.leader.attempt_state import AttemptState
-from dist_runtime.node.leader.backlog import make_backlog
+from dist_runtime.node.leader.backlog import Backlog
+from dist_runtime.node.leader.queue_backlog import QueueBacklog
 from dist_runtime.node.leader.status_writer import StatusWriter
 from dist_runtime.record.status import CANCELLED
 from dist_runtime.scheduler.commands import SlurmError
@@ -45,7 +46,8 @@ class JobController:
         self._has_claim, self._claiming = False, threading.Lock()
         self._departure = _Departure()
         # A leader that wakes from a freeze must find that the job has moved on without it.
-        self.backlog = make_backlog(context, lambda: not self._is_taken())
+        queue, may_write = context.queue, lambda: not self._is_taken()
+        self.backlog = QueueBacklog(context, queue, may_write) if queue else Backlog(context, may_write)
 
     @property
     def writers(self) -> list[StatusWriter]:
