@@ -10,7 +10,7 @@ import pytest
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from dist_runtime import Checkpointer
+from dist_runtime import Checkpointer, load_checkpoint
 from dist_runtime.rank.checkpoint import trigger, writers
 from dist_runtime.system import memory
 from support import slow, snapshots, training
@@ -72,6 +72,33 @@ def test_what_was_rescued_is_on_disk_after_one_step(tmp_path):
     run_ranks(1, tmp_path, lambda: count(dies_at=6))
     run_ranks(1, tmp_path, lambda: count(dies_at=7))
     assert saved_steps(tmp_path / "checkpoints") == [6]
+
+
+@pytest.mark.parametrize("options", [{}, {"every_steps": 3, "background": False}], ids=["snapshot", "save"])
+def test_what_follows_the_last_batch_is_saved_though_a_crash_came_between(tmp_path, options):
+    def run(dies):
+        snapshots.keep_in_files()
+        checkpoints = Checkpointer({"validations": (validations := torch.zeros(1))}, **options)
+        for epoch, batches in checkpoints.epochs(range(3), 2):
+            for _ in batches:
+                checkpoints.step()
+                writers.wait_for_all()
+            if dies and epoch == 1:
+                die()
+            validations += 1
+        load_checkpoint("checkpoints", {"validations": (saved := torch.zeros(1))})
+        return batches.start, saved.item()
+
+    run_ranks(1, tmp_path, lambda: run(dies=True))
+    assert values_of(1, tmp_path, lambda: run(dies=False)) == [(3, 2)]
+
+
+def test_a_later_training_goes_on_from_its_snapshot(tmp_path):
+    def folds(dies_at):
+        return count(directory="fold-0"), count(dies_at, directory="fold-1")
+
+    run_ranks(1, tmp_path, lambda: folds(dies_at=7))
+    assert values_of(1, tmp_path, lambda: folds(dies_at=None)) == [(10, 7)]
 
 
 def scribble(folder):

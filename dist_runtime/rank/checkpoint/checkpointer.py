@@ -199,12 +199,15 @@ class Checkpointer:
             self._apply_modes(self._restored)
             self._restored = None
 
-        def save_new_steps() -> None:
-            if self._steps > first:
+        has_resumed_an_epoch = False  # after its last batch, what follows that still changes the state
+
+        def save_changes() -> None:
+            if self._steps > first or (has_resumed_an_epoch and not self._training.is_read_only):
                 self.save()
 
-        with contextlib.closing(self._epochs.run(loader, n, at_end=save_new_steps)) as epochs:
+        with contextlib.closing(self._epochs.run(loader, n, at_end=save_changes)) as epochs:
             for epoch, batches in epochs:
+                has_resumed_an_epoch |= batches.start > 0
                 # A step may be several batches, which shows only once an epoch is done.
                 per_epoch = self._steps / epoch if epoch and not batches.start else loaders.length(loader)
                 if per_epoch:

@@ -168,7 +168,7 @@ class CheckpointManager:
             doing = f"Saving in {self.directory.path}"
             self.collective.together(doing, self.training.commit_rescued, lambda _: None, type(None))
         if self.saver.snapshotter is not None:
-            self.saver.snapshotter.release()
+            self.saver.snapshotter.release(self.directory)
         self.training.step, self.training.is_finished = step, True
         if not self.training.is_read_only and self.training.counted != step:
             self.run.count(self.training)

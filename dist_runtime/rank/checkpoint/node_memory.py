@@ -82,9 +82,9 @@ class NodeMemory:
         """Add the rest of what `hold` has returned. Training may go on meanwhile."""
         self._pickled_bytes = self._files[0].seal(held, label)
 
-    def labels(self, folder: str) -> list[Label]:
-        """Those of the whole snapshots for a folder of checkpoints."""
-        return [label for file in self._files if (label := file.label()) and label.folder == folder]
+    def labels(self) -> list[Label]:
+        """Those of the whole snapshots."""
+        return [label for file in self._files if (label := file.label())]
 
     def take(self, folder: str, name: str | None) -> Snapshot | None:
         """The snapshot of this name, unless it is damaged. None of the folder's can be taken again."""

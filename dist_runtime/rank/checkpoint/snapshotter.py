@@ -67,7 +67,8 @@ class Snapshotter:
     def rescue(self, directory: CheckpointDirectory, keep: int) -> tuple[Draft, Label] | None:
         """Write the newest snapshot that all ranks hold into a draft, if the disk has no such step."""
         collective, folder = self._collective, str(directory.path)
-        doing, labels = f"Rescuing a snapshot for {folder}", self._memory.labels(folder)
+        doing = f"Rescuing a snapshot for {folder}"
+        labels = [label for label in self._memory.labels() if label.folder == folder]
 
         def choose(by_rank: list[list[str]]) -> str | None:
             on_disk = max(map(step_of, directory.newest_first()), default=0)
@@ -98,10 +99,11 @@ class Snapshotter:
         """Drop the folder's snapshots, as a training goes on from what the disk has."""
         self._memory.take(str(directory.path), None)
 
-    def release(self) -> None:
-        """Drop all snapshots, and give their memory back."""
+    def release(self, directory: CheckpointDirectory) -> None:
+        """Give the memory back, unless it holds a snapshot that a later training has yet to rescue."""
         writers.wait_for_all()
-        self._memory.release()
+        if all(label.folder == str(directory.path) for label in self._memory.labels()):
+            self._memory.release()
 
     def _reserve(self, needs: host_buffer.Needs) -> bool:
         try:
