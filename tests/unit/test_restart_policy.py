@@ -71,6 +71,13 @@ def test_a_number_is_a_fixed_budget_of_timeouts():
     assert "max_num_timeout=0 is used up" in follows(attempt("timeout", saved=9), max_num_timeout=0).reason
 
 
+def test_the_same_failure_straight_from_a_snapshot_gets_one_try_from_the_disk():
+    first, from_snapshot = crash("exception", 5, saved=4), crash("exception", 5, first=None)
+    assert goes_on(first, from_snapshot)
+    assert not goes_on(first, from_snapshot, crash("exception", 5, first=5))
+    assert not goes_on(crash("exception", 5, saved=5), from_snapshot)
+
+
 def test_preemption_uses_up_nothing():
     preempted = [attempt("preemption")] * 50
     assert goes_on(*preempted, attempt("timeout"), max_num_timeout=1)

@@ -189,7 +189,8 @@ def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
     if last.ended_by != "node_failure" and not last.disk_trouble:
         if not _may_pass(attempts, is_asked_for=max_restarts is not None):
             return Verdict("failed")
-        if len(attempts) > 1 and _is_the_same(last.failure, attempts[-2].failure):
+        is_repeated = len(attempts) > 1 and _is_the_same(last.failure, attempts[-2].failure)
+        if is_repeated and not _may_be_the_snapshot(attempts):
             return Verdict("failed", f"{what} twice in the same way")
     budget = DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts
     # An attempt that made progress earns its own restart, but that is the first of the new budget.
@@ -222,6 +223,15 @@ def _may_pass(attempts: list[Attempt], is_asked_for: bool) -> bool:
     if any(attempt.can_resume for attempt in attempts):
         return failure.step is not None or any(attempt.steps for attempt in attempts)
     return is_asked_for
+
+
+def _may_be_the_snapshot(attempts: list[Attempt]) -> bool:
+    """Whether the last attempt failed at once from a step that the disk lacks, and so from a snapshot."""
+    before, last = attempts[-2:]
+    if last.steps or not (last.can_resume and last.failure and before.steps):
+        return False
+    on_disk = max((before.steps.first or 1) - 1, *(attempt.saved_step or 0 for attempt in attempts))
+    return (last.failure.step or 0) > on_disk
 
 
 def _is_the_same(one: Failure | None, other: Failure | None) -> bool:
