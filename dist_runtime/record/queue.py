@@ -30,6 +30,7 @@ class Life(Struct, frozen=True):
     cluster: str | None = None
     ended: float | None = None  # from then on it writes nothing more
     successor: str | None = None
+    restarts: int = 0  # of its job, before it
 
 
 class LifeRecord(JobRecord):
@@ -126,12 +127,15 @@ class Claimer:
             self._left += [(index, record) for index in record.held()]
             self._over.add(name)
 
-    def has_more(self) -> bool:
+    def has_more(self, *, takes_new: bool = True) -> bool:
         """Whether a run is known to be free."""
-        return bool(self._left) or not self._is_claimed(len(self._runs) - 1)
+        return bool(self._left) or (takes_new and not self._is_claimed(len(self._runs) - 1))
 
-    def claim(self) -> Run | None:
-        """The next run that is free. It may have been finished or cancelled, which its status tells."""
+    def claim(self, *, takes_new: bool = True) -> Run | None:
+        """The next run that is free. It may have been finished or cancelled, which its status tells.
+
+        Without `takes_new`, only one that another life has left.
+        """
         while self._left:
             index, left_by = self._left[0]
             is_won = self._try(index)
@@ -139,6 +143,8 @@ class Claimer:
             left_by.drop(index)
             if is_won:
                 return self._by_index[index]
+        if not takes_new:
+            return None
         if not self._next:  # or it would win each finished run from a life that is over
             self._skip_claimed()
         while self._next < len(self._runs):

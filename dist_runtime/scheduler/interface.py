@@ -82,6 +82,7 @@ class Task:
     node_names: list[str]
     cpus: int
     cluster: str | None = None
+    restarts: int = 0  # of the job, before this life
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class SlurmJob:
 
     def __init__(self, env: Mapping[str, str], batch: Batch, relay_dir: Callable[[str], Path]) -> None:
         self._array_index = env.get("SLURM_ARRAY_TASK_ID")
-        self._restarts = int(env.get("SLURM_RESTART_COUNT", 0))
+        restarts = int(env.get("SLURM_RESTART_COUNT", 0))
         job_id = env["SLURM_JOB_ID"]
         if self._array_index is not None:
             # The last element has the array's own id, and that bare id would mean every element.
@@ -54,7 +54,8 @@ class SlurmJob:
         cpus_on_node = int(env.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
         self.task = Task(
             job_id=job_id,
-            life=f"{job_id}-{self._restarts}",
+            life=f"{job_id}-{restarts}",
+            restarts=restarts,
             position=int(self._array_index or 0),
             node_rank=int(env.get("SLURM_NODEID", 0)),
             local_id=int(env.get("SLURM_LOCALID", 0)),
@@ -192,7 +193,7 @@ class SlurmJob:
         job = f"--jobs={self.task.job_id}"
         answer = self._run("squeue", "--noheader", "--states=all", job, "-O", job_view.FIELDS, timeout_s=15)
         try:
-            return job_view.parse_view(answer, self._restarts)
+            return job_view.parse_view(answer, self.task.restarts)
         except ValueError as error:
             log.warning("%s", error)
             return JobView("unknown")

@@ -1,8 +1,10 @@
 """How jobs fill their slots from a shared queue, and what the login node makes of it. SLURM is a stand-in."""
 
+import errno
 import os
 import signal
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,11 +13,16 @@ from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.leader.controller import JobController
 from dist_runtime.node.leader.dispatcher import Dispatcher
 from dist_runtime.protocol.rank_messages import Exited, Finished, Saved, Stopped
+from dist_runtime.record import metrics
+from dist_runtime.record.folder import RunRecord
+from dist_runtime.record.queue import Life
+from dist_runtime.record.search import Dimension, Search
 from dist_runtime.record.status import Failure
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import AtLimit, JobView, Peer, Queued
 from dist_runtime.sweep.cancel import cancel_runs
 from dist_runtime.sweep.status.state import SweepState
+from dist_runtime.system import files
 from support.jobs import FakeSite, make_queue_context
 
 
@@ -35,10 +42,13 @@ class Job:
             self.busy[slot] = writer
         return {slot: writer.run.index for slot, writer in sorted(self.busy.items())}
 
-    def end(self, slot, event):
+    def close(self, slot, event):
         writer, state = self.busy.pop(slot), AttemptState(1)
         event(state)
         self.dispatcher.note_end(slot, writer, is_slot_sound=self.controller.close_attempt(writer, state))
+
+    def end(self, slot, event):
+        self.close(slot, event)
         return self.fill()
 
     def sees(self, **others):
@@ -187,6 +197,87 @@ def test_a_life_that_was_taken_for_dead_leaves_its_runs_to_be_found(tmp_path):
     cut_off.context.record.claim_closing(cut_off.context.job.task.life)
     cut_off.end(1, finishes)
     assert cut_off.context.record.held() == [0, 1]
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_life_that_was_taken_for_dead_restarts_nothing(tmp_path, slots):
+    cut_off = Job(tmp_path, slots=slots, views=[JobView("requeued")] * 3)
+    cut_off.fill()
+    Job(tmp_path, slots=slots, restarts=1).fill()
+    assert 0 not in cut_off.end(0, is_killed)
+    assert (cut_off.controller.leave(), cut_off.calls) == (os.EX_TEMPFAIL, [])
+
+
+def test_a_life_does_not_take_a_later_one_of_its_job_for_dead(tmp_path):
+    cut_off = Job(tmp_path, runs=2)
+    cut_off.fill()
+    later = cut_off.context.queue.life("7_0-1")
+    later.write(Life("7_0", 0, 2, time.time(), restarts=1))
+    cut_off.end(0, finishes)
+    assert not later.is_closed("7_0-1")
+
+
+def test_runs_that_crash_together_restart_where_their_snapshots_are(tmp_path):
+    job = Job(tmp_path)
+    job.fill()
+    assert job.end(0, finishes) == {0: 2, 1: 1}
+    job.close(0, is_killed)
+    assert job.end(1, is_killed) == {0: 2, 1: 1}
+
+
+def test_near_its_time_limit_a_job_comes_back_for_a_dead_jobs_runs(tmp_path):
+    Job(tmp_path, runs=4, job_id="7_1").fill()
+    job = Job(tmp_path, runs=4, views=[JobView("running", deadline=time.time() + 119)])
+    job.fill()
+    job.sees()
+    assert (job.end(0, finishes), job.end(1, finishes)) == ({1: 3}, {})
+    assert (job.controller.leave(), job.calls) == (os.EX_TEMPFAIL, [("carry_on", [], False)])
+
+
+def test_a_job_comes_back_for_a_run_that_it_claimed_while_the_disk_refused(tmp_path, monkeypatch):
+    job = Job(tmp_path, runs=3)
+    job.fill()
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecord, "sweep_up", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+        assert job.end(0, finishes) == {1: 1}
+    job.end(1, lambda state: (finishes(state), state.signalled(signal.SIGUSR2, "node0")))
+    assert (job.controller.leave(), job.calls) == (os.EX_TEMPFAIL, [("carry_on", [], False)])
+
+
+@pytest.mark.parametrize(
+    ("first", "last_claimed"), [(fails("raised OSError", "exception"), 9), (finishes, 19)]
+)
+def test_a_job_in_which_every_run_fails_leaves_the_others_their_share(tmp_path, first, last_claimed):
+    job = Job(tmp_path, runs=20, slots=1)
+    job.sees(j7_1="PENDING")
+    job.fill()
+    job.end(0, first)
+    while job.busy:
+        job.end(0, fails("raised OSError", "exception"))
+    assert job.controller.leave() == 1
+    assert max(index for index in range(20) if job.status(index)) == last_claimed
+    assert job.calls == ([] if last_claimed < 19 else [("cancel_pending", ["7_1"])])
+
+
+def test_a_halted_search_goes_on_only_with_the_trials_that_it_has_begun(tmp_path):
+    search = Search([Dimension("x", "float", 0, 1)], 2, "minimize", "loss", "random", {}, 1, None)
+    job = Job(tmp_path, search=search)
+    job.fill()
+    job.context.queue.halt("its first trials failed")
+    assert (job.end(0, finishes), job.end(1, stops), job.controller.leave()) == ({1: 1}, {}, os.EX_TEMPFAIL)
+    assert Job(tmp_path, search=search, restarts=1).fill() == {0: 1}
+
+
+def test_what_a_run_logged_just_before_a_crash_is_on_record_once_it_completes(tmp_path):
+    job = Job(tmp_path)
+    job.fill()
+    writer = job.busy[0]
+    files.write(writer.record.metrics_file, {"loss": 9.0})
+    history = [metrics.Line(1, {"loss": 9.0}), metrics.Line(2, {"loss": 1.0})]
+    files.write_bytes(metrics.history_file(writer.output_dir), metrics.encode(history))
+    job.end(0, is_killed)
+    job.end(0, finishes)
+    assert metrics.read_latest(writer.record.metrics_file) == {"loss": 1.0}
 
 
 def test_the_aftermath_of_a_life_that_has_ended_touches_no_run(tmp_path):

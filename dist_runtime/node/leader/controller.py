@@ -82,6 +82,9 @@ class JobController:
         """Put an attempt's end on record. Returns whether its slot can take another."""
         is_untroubled = (state.is_complete or state.stopped_early_at is not None) and not state.signals
         view = JobView("running") if is_untroubled else self._view(state)
+        if self._is_taken():  # another life or job may have the run by now
+            self._departure.steps.add("end")
+            return False
         goes_on = writer.end_attempt(state, view).state == "pending"
         bad_nodes.learn(self._context, writer.attempts, has_failed=writer.status.state == "failed")
         step, avoided = self._next_step(writer, state, view, goes_on)

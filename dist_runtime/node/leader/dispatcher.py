@@ -34,11 +34,7 @@ class Dispatcher:
         may_start = is_first or self._has_time()
         may_claim = may_start
         # First the slots whose runs are to restart, since their snapshots are there.
-        left = {
-            each.attempts[-1].slot
-            for each in self._backlog.writers
-            if each in self._started and each.attempts
-        }
+        left = set(map(self._last_slot, self._backlog.writers))
         for slot in sorted(range(self._slots.count), key=lambda slot: slot not in left):
             if slot in placed or slot in self._retired or self._is_kept_free(slot, placed):
                 continue
@@ -72,7 +68,7 @@ class Dispatcher:
         self._has_assigned = False
 
     def _held(self, slot: int, placed: Placed, may_start: bool, *, needing_room: bool) -> StatusWriter | None:
-        for writer in list(self._backlog.writers):
+        for writer in sorted(self._backlog.writers, key=lambda each: self._last_slot(each) != slot):
             if writer in placed.values() or not (may_start or writer in self._started):
                 continue
             room = self._room(slot, writer)
@@ -82,6 +78,10 @@ class Dispatcher:
                 return writer
             self._backlog.remove(writer)
         return None
+
+    def _last_slot(self, writer: StatusWriter) -> int | None:
+        """Where the run's snapshots are, if it has had an attempt in this life of the job."""
+        return writer.attempts[-1].slot if writer in self._started and writer.attempts else None
 
     def _is_kept_free(self, slot: int, placed: Placed) -> bool:
         return any(slot in self._room(other, writer) for other, writer in placed.items())

@@ -73,7 +73,7 @@ async def _attempt(server: ControlServer, controller: JobController, writer: Sta
                 f"({writer.trouble.strerror}). Mend that disk, and use `dist-sweep resume`."
             )
         state.lost = await server.gather(lambda absent: writer.note(lost_hosts=absent))
-        if not state.lost:
+        if not state.lost and not await asyncio.to_thread(writer.is_taken):
             await AttemptMonitor(context, server, writer, state).run()
     except StartupError as error:
         state.fail(Failure(socket.gethostname(), f"cannot start: {error}", "setup"))

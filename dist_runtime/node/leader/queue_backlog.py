@@ -20,6 +20,7 @@ from dist_runtime.system import disk, files
 log = logging.getLogger(__name__)
 
 _ASK_EVERY_S = 60
+_LEAST_FAILURES = 8  # before a job leaves the queue to the others
 
 
 class QueueBacklog(Backlog):
@@ -31,9 +32,10 @@ class QueueBacklog(Backlog):
         self._queue, self._claimer = queue, Claimer(queue, group.runs, task.life)
         self._record = queue.life(task.life)
         self._life = self._record.read() or Life(
-            task.job_id, batch.number, batch.slots.count, time.time(), task.cluster
+            task.job_id, batch.number, batch.slots.count, time.time(), task.cluster, restarts=task.restarts
         )
         self._searcher = Searcher(context, batch.search, group.runs) if batch.search else None
+        self._share = -(-len(group.runs) // batch.job_count) if batch.job_count else batch.runs_per_job
         self._unready: Run | None = None  # claimed, before the disk refused what had to follow
         self._asked_at = -math.inf
         super().__init__(context, may_write)
@@ -55,8 +57,13 @@ class QueueBacklog(Backlog):
             return None
 
     def has_runs(self, besides: StatusWriter | None = None) -> bool:
+        if super().has_runs(besides) or self._unready:
+            return True
         with contextlib.suppress(OSError):
-            return super().has_runs(besides) or (self._claimer.has_more() and not self._queue.why_halted())
+            takes_new = self._takes_new()
+            if not self._claimer.has_more(takes_new=takes_new) and self._claimer.others():
+                self._succeed(self._context.job.peers)  # near its time limit, a job has stopped looking
+            return self._claimer.has_more(takes_new=takes_new)
         return True
 
     def remove(self, writer: StatusWriter) -> None:
@@ -98,14 +105,13 @@ class QueueBacklog(Backlog):
         if is_due:
             self._asked_at = time.monotonic()
         peers = self._succeed(self._context.job.peers if is_due else dict)
-        if (writer := self._claim_free()) is None and peers:
+        if (writer := self._claim_free()) is None and peers and (self._is_halted() or not self._only_fails()):
             self._cancel_pending(peers)
         return writer
 
     def _claim_free(self) -> StatusWriter | None:
-        if self._searcher and self._queue.why_halted():
-            return None
-        while (run := self._unready or self._claimer.claim()) is not None:
+        takes_new = self._takes_new()
+        while (run := self._unready or self._claimer.claim(takes_new=takes_new)) is not None:
             self._unready = run
             writer, self._unready = self._take_up(run), None
             if writer is not None:
@@ -114,6 +120,25 @@ class QueueBacklog(Backlog):
                 return writer
             self._claimer.drop(run)
         return None
+
+    def _takes_new(self) -> bool:
+        """Whether the job may claim a run that no job has had yet."""
+        return not (self._is_halted() or self._only_fails())
+
+    def _is_halted(self) -> bool:
+        return bool(self._searcher and self._queue.why_halted())
+
+    def _only_fails(self) -> bool:
+        """Whether this life has failed the job's share of the runs, and none has taken a step in it.
+
+        On a node that lacks a mount, say, it would fail the whole queue before a sound job ends one run.
+        """
+        if any(
+            each.status.state == "completed" or any(one.steps for one in each.attempts[-1:])
+            for each in self._all
+        ):
+            return False
+        return sum(each.status.state == "failed" for each in self._all) >= max(_LEAST_FAILURES, self._share)
 
     def _take_up(self, run: Run) -> StatusWriter | None:
         """The writer for a run that has been claimed, unless it has ended or is cancelled."""
@@ -145,7 +170,8 @@ class QueueBacklog(Backlog):
 
     def _is_over(self, name: str, life: Life, peers: dict[str, Peer]) -> bool:
         """Whether there is evidence that another life has ended. An answer that lacks our own job is none."""
-        if life.ended is not None or life.job_id == self._life.job_id:
+        is_our_past = life.job_id == self._life.job_id and life.restarts <= self._life.restarts
+        if life.ended is not None or is_our_past:
             return True
         if self._life.job_id not in peers or life.cluster != self._life.cluster:
             return False

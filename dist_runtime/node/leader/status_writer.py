@@ -142,7 +142,7 @@ class StatusWriter:
         )
         follows = restart_policy.what_follows_for_run(self.attempts, self._context.batch.policy)
         self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
-        if not state.is_complete and not self.status.is_live:
+        if not self.status.is_live and (not state.is_complete or self.attempt > 0):
             latest, search = self._record_latest_metrics(), self._context.batch.search
             if search is not None and state.stopped_early_at is not None:
                 result = metrics.as_strict_json(latest).get(str(search.metric))
