@@ -297,3 +297,14 @@ def test_only_the_model_loads_in_any_world_and_nothing_else_changes(tmp_path, wr
         CheckpointError, match=r"no 'net' of this kind, only \['model', 'optimizer', 'scheduler'\]"
     ):
         load_checkpoint(tmp_path, {"net": net})
+
+
+@pytest.mark.parametrize(("before", "after"), [("SGD", "Adam"), ("Adam", "SGD")])
+def test_another_kind_of_optimizer_is_refused_by_name(tmp_path, before, after):
+    def run(kind, **options):
+        optimizer = getattr(torch.optim, kind)(counter().parameters(), lr=0.1)
+        list(Checkpointer({"optimizer": optimizer}, directory=kind, **options).steps(1))
+
+    values_of(1, tmp_path, lambda: run(before))
+    (ending,) = run_ranks(1, tmp_path, lambda: run(after, start_from=before))
+    assert f"is {after} here, but {before} in the checkpoint. load_checkpoint can" in str(ending.error)

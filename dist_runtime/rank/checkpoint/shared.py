@@ -16,6 +16,8 @@ from dist_runtime.errors import CheckpointError
 Tensors = dict[str, torch.Tensor]
 Stored = Mapping[str, TensorStorageMetadata]
 
+_CLASS = "optimizer_class"
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -110,10 +112,14 @@ class SharedOptimizer:
 
     optimizer: Optimizer
 
+    @property
+    def _class_name(self) -> str:
+        return type(self.optimizer).__name__
+
     def split(self) -> Parts:
         saved = self.optimizer.state_dict()
         tensors: Tensors = {}
-        rest = {**saved, "state": {index: {} for index in saved["state"]}}
+        rest = {**saved, "state": {index: {} for index in saved["state"]}, _CLASS: self._class_name}
         placements = {}
         for index, state in saved["state"].items():
             for name, value in state.items():
@@ -135,6 +141,13 @@ class SharedOptimizer:
         ours, theirs = ([len(group["params"]) for group in of] for of in (groups, saved["param_groups"]))
         if ours != theirs:
             raise CheckpointError(f"its groups have {ours} parameters here, but {theirs} in the checkpoint")
+        # A wrapper or a subclass with the same settings can take the state over.
+        saved_by = saved.get(_CLASS, self._class_name)
+        if saved_by != self._class_name and self.optimizer.defaults.keys() - saved["param_groups"][0].keys():
+            raise CheckpointError(
+                f"the optimizer is {self._class_name} here, but {saved_by} in the checkpoint. "
+                "load_checkpoint can take the weights alone"
+            )
         parameters = parameters_of(self.optimizer)
         return {
             key: _allocate(entry, parameters[int(key.partition(".")[0])], placements.get(key))
@@ -146,7 +159,7 @@ class SharedOptimizer:
         for key, tensor in tensors.items():
             index, _, name = key.partition(".")
             saved["state"][int(index)][name] = tensor
-        self.optimizer.load_state_dict(saved)
+        self.optimizer.load_state_dict({key: value for key, value in saved.items() if key != _CLASS})
 
     def comparable(self) -> object:
         return self.optimizer.state_dict()
