@@ -17,17 +17,20 @@ def changed(run: Run, changes: Sequence[str], output_dir: Path) -> Run:
     """The run with these overrides in place of its own. Raises UsageError for one that could not work."""
     texts = list(run.overrides)
     for text in changes:
-        override = overrides.parse(text)
-        key = override.get_key_element()
+        override, key = overrides.parse(text), overrides.key_of(text)
         if override.is_sweep_override() or override.is_hydra_override():
             raise UsageError(
                 f"--set cannot take {text}. Give one value for a key of the app's own. A launcher key goes "
                 "without --set, and more values go to the app's command with hydra.launcher.extend=true."
             )
-        places = [place for place, each in enumerate(texts) if each.partition("=")[0].lstrip("+~") == key]
+        places = [place for place, each in enumerate(texts) if overrides.key_of(each) == key]
         if text.startswith("~") or not places:
             _check_known(text, key, output_dir)
-            texts = [*(each for place, each in enumerate(texts) if place not in places), text]
+            was_added = any(
+                texts[place].startswith("+") and not texts[place].startswith("++") for place in places
+            )
+            texts = [each for place, each in enumerate(texts) if place not in places]
+            texts += [] if was_added else [text]
         else:  # a key that the run has added must be added still
             texts[places[-1]] = texts[places[-1]].partition(key)[0].lstrip("~") + text.lstrip("+")
     return replace(run, overrides=texts, changes=[*run.changes, *changes])

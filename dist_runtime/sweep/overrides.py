@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 _MOST_CHOICES = 100_000
 
 
+def key_of(override: str) -> str:
+    """The key, without the marks that add or delete it."""
+    return override.partition("=")[0].lstrip("+~")
+
+
 def as_texts(overrides: Iterable[str]) -> dict[str, str]:
     """Each override's value as it was written, by its key. Of two for one key, the later counts."""
     return {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in overrides)}

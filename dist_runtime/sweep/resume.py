@@ -91,7 +91,7 @@ def _with_changes(
 ) -> RunState:
     search = sweep_state.contents.search
     searched = set(search.names if search else ())
-    if keys := searched & {overrides.parse(text).get_key_element() for text in texts}:
+    if keys := searched & set(map(overrides.key_of, texts)):
         raise UsageError(
             f"--set cannot change {min(keys)}, since the search would credit the result to the trial's "
             "point. To go on with another value, give the trial's folder to a new run as start_from."

@@ -65,7 +65,8 @@ def test_a_search_is_cancelled_resumed_and_extended_with_tpe(project):
     sweep.succeeds()
     assert project.states() == ["completed"] * 4 + ["cancelled"] * 4
     project.write("go", "")
-    assert "--set cannot change x" in project.cli("resume", "0", "--set", "x=2").fails()
+    for change in ("x=2", "++x=2"):
+        assert "--set cannot change x" in project.cli("resume", "0", "--set", change).fails()
     project.cli("resume").succeeds()
     extending = f"{NO_TORCH} extend=true"
     assert (

@@ -1,0 +1,26 @@
+"""What `resume --set` makes of a run's overrides."""
+
+import pytest
+
+from dist_runtime.record.plan import Run
+from dist_runtime.sweep.changes import changed
+
+
+@pytest.mark.parametrize(
+    ("before", "change", "after"),
+    [
+        (["x=1", "y=1"], "x=2", ["x=2", "y=1"]),
+        (["x=1"], "++x=2", ["x=2"]),
+        (["+y=1"], "y=2", ["+y=2"]),
+        (["+y=1"], "+y=2", ["+y=2"]),
+        (["~x"], "x=2", ["x=2"]),
+        (["x=1"], "+z=2", ["x=1", "+z=2"]),
+        (["x=1"], "~x", ["~x"]),
+        (["+y=1", "x=1"], "~y", ["x=1"]),
+    ],
+)
+def test_a_change_replaces_the_runs_own_override_however_either_is_marked(tmp_path, before, change, after):
+    (tmp_path / ".hydra").mkdir()
+    (tmp_path / ".hydra/config.yaml").write_text("{x: 1, y: 1}")
+    (tmp_path / ".hydra/hydra.yaml").write_text("hydra: {runtime: {choices: {}}}")
+    assert changed(Run(0, before, "", "", {}, []), [change], tmp_path).overrides == after
