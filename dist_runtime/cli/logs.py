@@ -36,9 +36,7 @@ def show(opened: Opened, view: RunState, rank: int, follow: bool) -> None:
         views = opened.sweep_state.look(asking=opened.sweep_state.scheduler.is_due())
         view = next(each for each in views if each.index == view.index)
     if not copied:
-        print(
-            f"Rank {rank} of run {view.index} has written nothing. The run is {view.state}.", file=sys.stderr
-        )
+        print(f"Rank {rank} of run {view.index} has no log. The run is {view.state}.", file=sys.stderr)
 
 
 def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:

@@ -41,7 +41,9 @@ def summary(search: Search | None, views: Sequence[RunState]) -> str:
     stopped = sum(each.stopped_early for each in views)
     which = "Best so far" if any(each.is_live for each in views) else "Best"
     text = f"{which}: {search.metric or 'result'} {value:.6g} in trial {view.index} ({point})"
-    return display.printable(text + (f"; {stopped} stopped early" if stopped else ""))
+    if stopped:
+        text += f"; {stopped} stopped early" + (", this one too" if view.stopped_early else "")
+    return display.printable(text)
 
 
 def why_cut_short(record: SweepRecord, views: Sequence[RunState]) -> str:
