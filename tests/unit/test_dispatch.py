@@ -25,6 +25,8 @@ from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.system import files
 from support.jobs import FakeSite, make_queue_context
 
+SEARCH = Search([Dimension("x", "float", 0, 1)], 2, "minimize", "loss", "random", {}, 1, None)
+
 
 class Job:
     """One life of a job, whose attempts end when the test says."""
@@ -81,6 +83,9 @@ def stops(state):
 
 def fails(what, kind):
     return lambda state: state.fail(Failure("node0", what, kind, 0))
+
+
+raises = fails("raised OSError", "exception")
 
 
 def test_a_free_slot_takes_the_next_run_whichever_job_it_was_meant_for(tmp_path):
@@ -245,27 +250,51 @@ def test_a_job_comes_back_for_a_run_that_it_claimed_while_the_disk_refused(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("first", "last_claimed"), [(fails("raised OSError", "exception"), 9), (finishes, 19)]
+    ("first", "peers", "last_claimed"),
+    [(raises, {"j7_1": "PENDING"}, 9), (finishes, {"j7_1": "RUNNING"}, 19), (raises, {}, 19)],
+    ids=["only fails", "has completed one", "is the last job"],
 )
-def test_a_job_in_which_every_run_fails_leaves_the_others_their_share(tmp_path, first, last_claimed):
+def test_a_job_in_which_every_run_fails_leaves_the_others_their_share(tmp_path, first, peers, last_claimed):
     job = Job(tmp_path, runs=20, slots=1)
-    job.sees(j7_1="PENDING")
+    job.sees(**peers)
     job.fill()
     job.end(0, first)
     while job.busy:
-        job.end(0, fails("raised OSError", "exception"))
-    assert job.controller.leave() == 1
+        job.end(0, raises)
+    assert (job.controller.leave(), job.calls) == (1, [])
     assert max(index for index in range(20) if job.status(index)) == last_claimed
-    assert job.calls == ([] if last_claimed < 19 else [("cancel_pending", ["7_1"])])
+
+
+def test_a_job_in_which_every_run_fails_leaves_alone_the_runs_of_one_that_is_requeued(tmp_path):
+    sound, job = Job(tmp_path, runs=20, slots=1, job_id="7_1"), Job(tmp_path, runs=20, slots=1)
+    sound.fill()
+    job.fill()
+    for _ in range(9):
+        job.end(0, raises)
+    sound.end(0, stops)
+    sound.controller.leave()
+    job.sees(j7_1="PENDING")
+    assert (job.end(0, raises), job.controller.leave(), job.status(0).state) == ({}, 1, "pending")
+
+
+def test_a_restarted_trial_that_loses_at_its_last_step_has_still_completed(tmp_path):
+    def loses_and_finishes(state):
+        state.stopped_early_at = 9
+        finishes(state)
+
+    job = Job(tmp_path, search=SEARCH)
+    job.fill()
+    job.end(0, is_killed)
+    job.end(0, loses_and_finishes)
+    assert (job.status(0).state, job.status(0).stopped_early) == ("completed", False)
 
 
 def test_a_halted_search_goes_on_only_with_the_trials_that_it_has_begun(tmp_path):
-    search = Search([Dimension("x", "float", 0, 1)], 2, "minimize", "loss", "random", {}, 1, None)
-    job = Job(tmp_path, search=search)
+    job = Job(tmp_path, search=SEARCH)
     job.fill()
     job.context.queue.halt("its first trials failed")
     assert (job.end(0, finishes), job.end(1, stops), job.controller.leave()) == ({1: 1}, {}, os.EX_TEMPFAIL)
-    assert Job(tmp_path, search=search, restarts=1).fill() == {0: 1}
+    assert Job(tmp_path, search=SEARCH, restarts=1).fill() == {0: 1}
 
 
 def test_what_a_run_logged_just_before_a_crash_is_on_record_once_it_completes(tmp_path):

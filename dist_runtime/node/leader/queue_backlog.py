@@ -1,6 +1,7 @@
 """The runs that a job claims from the queue which it shares with other jobs."""
 
 import contextlib
+import functools
 import logging
 import math
 import time
@@ -35,7 +36,6 @@ class QueueBacklog(Backlog):
             task.job_id, batch.number, batch.slots.count, time.time(), task.cluster, restarts=task.restarts
         )
         self._searcher = Searcher(context, batch.search, group.runs) if batch.search else None
-        self._share = -(-len(group.runs) // batch.job_count) if batch.job_count else batch.runs_per_job
         self._unready: Run | None = None  # claimed, before the disk refused what had to follow
         self._asked_at = -math.inf
         super().__init__(context, may_write)
@@ -60,7 +60,9 @@ class QueueBacklog(Backlog):
         if super().has_runs(besides) or self._unready:
             return True
         with contextlib.suppress(OSError):
-            takes_new = self._takes_new()
+            if self._gives_way():
+                return False
+            takes_new = not self._is_halted()
             if not self._claimer.has_more(takes_new=takes_new) and self._claimer.others():
                 self._succeed(self._context.job.peers)  # near its time limit, a job has stopped looking
             return self._claimer.has_more(takes_new=takes_new)
@@ -97,7 +99,7 @@ class QueueBacklog(Backlog):
         return list(filter(None, map(self._writer, self._claimer.held())))
 
     def _claim(self, is_idle: bool) -> StatusWriter | None:
-        if not self._may_write():
+        if not self._may_write() or (self._unready is None and not self._is_halted() and self._gives_way()):
             return None
         if writer := self._claim_free():
             return writer
@@ -105,12 +107,12 @@ class QueueBacklog(Backlog):
         if is_due:
             self._asked_at = time.monotonic()
         peers = self._succeed(self._context.job.peers if is_due else dict)
-        if (writer := self._claim_free()) is None and peers and (self._is_halted() or not self._only_fails()):
+        if (writer := self._claim_free()) is None and peers:
             self._cancel_pending(peers)
         return writer
 
     def _claim_free(self) -> StatusWriter | None:
-        takes_new = self._takes_new()
+        takes_new = not self._is_halted()
         while (run := self._unready or self._claimer.claim(takes_new=takes_new)) is not None:
             self._unready = run
             writer, self._unready = self._take_up(run), None
@@ -121,24 +123,24 @@ class QueueBacklog(Backlog):
             self._claimer.drop(run)
         return None
 
-    def _takes_new(self) -> bool:
-        """Whether the job may claim a run that no job has had yet."""
-        return not (self._is_halted() or self._only_fails())
-
     def _is_halted(self) -> bool:
         return bool(self._searcher and self._queue.why_halted())
 
-    def _only_fails(self) -> bool:
-        """Whether this life has failed the job's share of the runs, and none has taken a step in it.
+    def _gives_way(self) -> bool:
+        """Whether to leave the rest to other jobs, since this life has done nothing but fail its share.
 
         On a node that lacks a mount, say, it would fail the whole queue before a sound job ends one run.
         """
-        if any(
-            each.status.state == "completed" or any(one.steps for one in each.attempts[-1:])
-            for each in self._all
-        ):
+        if any(map(_has_got_under_way, self._all)):
             return False
-        return sum(each.status.state == "failed" for each in self._all) >= max(_LEAST_FAILURES, self._share)
+        failures = sum(writer.status.state == "failed" for writer in self._all)
+        return failures >= max(_LEAST_FAILURES, self._context.batch.runs_per_job) and self._has_other_jobs
+
+    @functools.cached_property
+    def _has_other_jobs(self) -> bool:
+        peers = self._context.job.peers()
+        live = {job_id: peer for job_id, peer in peers.items() if peer.is_pending or peer.is_running}
+        return any(job_id != self._life.job_id for job_id in self._of_this_queue(live))
 
     def _take_up(self, run: Run) -> StatusWriter | None:
         """The writer for a run that has been claimed, unless it has ended or is cancelled."""
@@ -187,15 +189,23 @@ class QueueBacklog(Backlog):
             for job_id, peer in peers.items()
             if peer.is_pending and not peer.is_held and job_id not in unsettled
         }
-        record = self._context.sweep_record
+        if needless := self._of_this_queue(waiting):
+            log.info("No run is left for the jobs %s, which are cancelled", ", ".join(needless))
+            self._context.job.cancel_pending(needless)
+
+    def _of_this_queue(self, peers: dict[str, Peer]) -> list[str]:
+        """The ids of those among these jobs that take their runs from the same queue."""
+        record, scripts = self._context.sweep_record, {peer.script for peer in peers.values()}
         with contextlib.suppress(files.DamagedRecord, FileNotFoundError):
-            scripts = {peer.script for peer in waiting.values()}
             numbers = (each for each in record.numbers("batches") if record.script_file(each) in scripts)
             ours = {
                 record.script_file(batch.number)
                 for batch in map(record.read_batch, numbers)
                 if (batch.plan, batch.queue) == (self._queue.plan, self._queue.group)
             }
-            if needless := [job_id for job_id, peer in waiting.items() if peer.script in ours]:
-                log.info("No run is left for the jobs %s, which are cancelled", ", ".join(needless))
-                self._context.job.cancel_pending(needless)
+            return [job_id for job_id, peer in peers.items() if peer.script in ours]
+        return []
+
+
+def _has_got_under_way(writer: StatusWriter) -> bool:
+    return writer.status.state == "completed" or any(last.steps for last in writer.attempts[-1:])

@@ -144,7 +144,7 @@ class StatusWriter:
         self.status = replace(self.status, state=follows.state, reason=follows.reason, result=result)
         if not self.status.is_live and (not state.is_complete or self.attempt > 0):
             latest, search = self._record_latest_metrics(), self._context.batch.search
-            if search is not None and state.stopped_early_at is not None:
+            if search is not None and state.stopped_early_at is not None and not state.is_complete:
                 result = metrics.as_strict_json(latest).get(str(search.metric))
                 self._amend(result=result)
                 self.status = replace(self.status, result=result, stopped_early_at=state.stopped_early_at)
