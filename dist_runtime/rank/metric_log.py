@@ -54,7 +54,7 @@ class _RunLog:
 
     def __init__(self) -> None:
         self.run = trainings.current()
-        self.writer = MetricWriter(hydra_run.output_dir()) if _rank() == 0 else None
+        self.writer = MetricWriter(hydra_run.output_dir(), self.run) if _rank() == 0 else None
         self._names: set[str] = set()
         self._calls = 0
 

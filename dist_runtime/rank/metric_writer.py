@@ -13,6 +13,7 @@ from typing import Any
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.rank_messages import Reached
 from dist_runtime.rank import link, warnings
+from dist_runtime.rank.checkpoint.trainings import Trainings
 from dist_runtime.rank.objective import RungWatcher
 from dist_runtime.record import metrics
 from dist_runtime.record.metrics import Line
@@ -51,7 +52,8 @@ class OnItsWay:
 class MetricWriter:
     """Appends what is put into `pending` to the run's history, and keeps its latest values on record."""
 
-    def __init__(self, output_dir: Path) -> None:
+    def __init__(self, output_dir: Path, run: Trainings) -> None:
+        self._run = run
         self.pending: deque[Call] = deque(maxlen=_MOST_PENDING)
         self._path, self._fd = metrics.history_file(output_dir), -1
         supervisor = link.current()
@@ -103,7 +105,7 @@ class MetricWriter:
                 self._unwritten.append(Line(step, values if is_plain else _arrived(values), at, is_counted))
         if not self._has_told_its_start and steps is not None and steps.first is not None:
             self._has_told_its_start, self._latest = True, None
-            self._unwritten.append(Line(resumed_at=steps.first - 1))
+            self._unwritten.append(Line(resumed_at=steps.first - 1, has_restored=bool(self._run.members)))
         del self._unwritten[2:-_MOST_PENDING]
 
     def _thinned(self, calls: list[Call]) -> list[Call]:

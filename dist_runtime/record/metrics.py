@@ -25,6 +25,7 @@ class Line(Struct, frozen=True, omit_defaults=True, gc=False):
     is_counted: bool = False  # `step` is only the number of the call
     is_start: bool = False
     resumed_at: int | None = None
+    has_restored: bool = False  # by a Checkpointer or callback, so calls with no `at` came before that
 
 
 def history_file(output_dir: Path) -> Path:
@@ -48,19 +49,42 @@ def as_strict_json(values: Values) -> dict[str, int | float | str]:
 
 def read_kept(path: Path) -> list[Line]:
     """The calls in their order, without those of steps that a restart has undone."""
-    kept: list[Line] = []
-    first_own, has_resumed = 0, False  # of the attempt that is being read
+    earlier: list[Line] = []
+    own: list[Line] = []  # of the attempt that is being read
+    has_resumed = False
     for line in _lines(path):
         if line.step is not None:
-            kept.append(line)
+            own.append(line)
         elif line.is_start:
-            first_own, has_resumed = len(kept), False
+            earlier += own if has_resumed else list(_without_repeats(own, earlier))
+            own, has_resumed = [], False
         elif (resumed_at := line.resumed_at) is not None:
-            earlier = [each for each in kept[:first_own] if each.at is None or each.at <= resumed_at]
-            own = [replace(each, step=resumed_at) if each.is_counted else each for each in kept[first_own:]]
-            kept, first_own, has_resumed = earlier + own, len(earlier), True
-    own = kept[first_own:]
-    return kept if has_resumed else [*_not_past(own, kept[:first_own]), *own]
+            earlier = [each for each in earlier if each.at is None or each.at <= resumed_at]
+            first_step = 0 if line.has_restored else resumed_at
+            own = [replace(each, step=first_step) if each.is_counted else each for each in own]
+            own, has_resumed = list(_without_repeats(own, earlier)), True
+    if has_resumed:
+        return earlier + own
+    own = list(_without_repeats(own, earlier))
+    return [*_not_past(own, earlier), *own]
+
+
+def _without_repeats(own: list[Line], earlier: list[Line]) -> Iterator[Line]:
+    """An attempt's calls, without those that it has repeated on its way to where the earlier ones had got.
+
+    The untrained model's score, say, would otherwise become the latest.
+    """
+    last = {name: line for line in earlier if line.at is not None for name in line.values}
+
+    def is_behind(line: Line, other: Line) -> bool:
+        return (line.step or 0) < (other.step or 0) if line.at is None else line.at < (other.at or 0)
+
+    for line in own:
+        values = {
+            name: each for name, each in line.values.items() if not is_behind(line, last.get(name, line))
+        }
+        if values:
+            yield replace(line, values=values)
 
 
 def _not_past(own: list[Line], earlier: list[Line]) -> Iterator[Line]:

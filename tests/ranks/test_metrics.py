@@ -131,3 +131,30 @@ def test_a_disk_that_refuses_holds_up_no_call_and_loses_none(tmp_path):
 
     values_of(1, tmp_path, log)
     assert history(tmp_path) == [{"step": 0, "a": 1}, {"step": 1, "a": 2}]
+
+
+@pytest.mark.parametrize("baseline", [{}, {"step": 0}], ids=["counted", "at step 0"])
+@pytest.mark.parametrize("is_first", [True, False], ids=["before the Checkpointer", "before the loop"])
+@pytest.mark.parametrize("dies_at", [[6], [9], [12], [12, 12]], ids=str)
+def test_a_restart_does_not_make_the_untrained_models_score_the_latest(tmp_path, baseline, is_first, dies_at):
+    def train(last_step):
+        def die_at(step):
+            if step == last_step:
+                metric_log.flush()
+                os._exit(1)
+
+        if is_first:
+            log_metrics({"val": 99}, **baseline)
+        checkpoints = Checkpointer({}, every_steps=4, background=False)
+        if not is_first:
+            log_metrics({"val": 99}, **baseline)
+        for step in checkpoints.steps(12):
+            if step in (3, 7):
+                log_metrics({"val": step})
+            die_at(step)
+        die_at(12)
+
+    for last_step in [*dies_at, None]:
+        run_ranks(1, tmp_path, lambda: (train(last_step), metric_log.flush()))  # noqa: B023
+    assert [(row["step"], row["val"]) for row in history(tmp_path)] == [(0, 99), (3, 3), (7, 7)]
+    assert load_results(tmp_path)[0]["val"] == 7
