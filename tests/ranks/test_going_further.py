@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 
 from dist_runtime import Checkpointer, load_checkpoint
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank.checkpoint import occupancy
+from dist_runtime.rank.checkpoint import occupancy, trainings
 from support import training, wait_for
 from support.ranks import run_ranks, values_of
 from support.training import counter, digest, make_net, saved_steps
@@ -32,6 +32,9 @@ SCHEDULERS = {
             lr_scheduler.CosineAnnealingLR(optimizer, steps),
         ],
         [2],
+    ),
+    "chained": lambda optimizer, steps: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.LinearLR(optimizer, 0.01, total_iters=2), lr_scheduler.ExponentialLR(optimizer, 0.9)]
     ),
     "lambda": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: step / 10),
     "linear decay": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps),
@@ -89,6 +92,38 @@ def test_only_a_longer_lambda_schedule_takes_effect_at_once(tmp_path):
     train(tmp_path / "source", steps=4, kind="linear decay")
     forked, _ = train(tmp_path / "fork", start_from=tmp_path / "source", steps=8, kind="linear decay")
     assert forked[0][0] == 0.05
+
+
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_a_new_rate_keeps_the_decay_of_schedulers_that_step_at_different_paces(tmp_path, is_chained):
+    def run(lr, steps, **options):
+        optimizer = torch.optim.SGD(counter().parameters(), lr=lr)
+        warm_up = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3)
+        if is_chained:
+            warm_up = lr_scheduler.ChainedScheduler([warm_up])
+        decay = lr_scheduler.StepLR(optimizer, 1, 0.1)
+        for step in Checkpointer({"sgd": optimizer, "warm-up": warm_up, "decay": decay}, **options).steps(
+            steps
+        ):
+            warm_up.step()
+            if step % 4 == 3:
+                decay.step()
+        return optimizer.param_groups[0]["lr"]
+
+    values_of(1, tmp_path, lambda: run(0.1, 9, directory="source"))
+    forked = values_of(1, tmp_path, lambda: run(0.05, 14, directory="fork", start_from="source"))
+    assert forked == [pytest.approx(0.05e-3)]
+
+
+@pytest.mark.parametrize("steps", [4, 5])
+def test_a_fork_with_no_step_left_is_warned_of(tmp_path, steps):
+    def fork():
+        list(Checkpointer({"model": counter()}, directory="fork", start_from="checkpoints").steps(steps))
+        trainings.current().warn_of_last_steps()
+
+    train(tmp_path, steps=4)
+    (ending,) = run_ranks(1, tmp_path, fork)
+    assert (ending.error, "no step left" in str(ending.log)) == (None, steps == 4)
 
 
 def test_a_new_peak_scales_a_warmed_up_rate_beside_a_plateau_and_amsgrad_is_named(tmp_path):

@@ -100,6 +100,7 @@ class Checkpointer:
             self._epochs.apply(restored.place, restored.random_state)
             self._apply_random_state(restored)
             self._training.is_saved_by_hand = restored.is_saved_by_hand
+            self._training.has_new_settings = restored.is_for_new_settings
             manager.saver.keeps_older = restored.left_weights_behind
         manager.begin(self._steps, check=lambda _: None)
         self._has_begun = True

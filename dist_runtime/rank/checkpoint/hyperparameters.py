@@ -9,12 +9,12 @@ import contextlib
 import copy
 import logging
 import warnings as python_warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from dist_runtime.rank import link, warnings
 
@@ -28,6 +28,7 @@ _COUNTERS = {"last_epoch", "_last_lr", "_step_count", "_get_lr_called_within_ste
 # An optimizer's settings that must suit its loaded state: those that choose an algorithm, and the others.
 _VARIANTS = ("amsgrad", "centered")
 _NO_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", *_VARIANTS}
+_INNER = "_schedulers"  # in the state of a SequentialLR or ChainedScheduler
 _DEEPEST, _LONGEST = 4, 64
 
 
@@ -112,7 +113,7 @@ class Hyperparameters:
     def _as_loaded(self) -> Values:
         """The loaded values that training is known not to have changed."""
         loaded = self._read()
-        adaptive = tuple(f"{name}." for name, each in self._schedulers.items() if not _can_be_replayed(each))
+        adaptive = tuple(f"{name}." for name, each in self._schedulers.items() if _position(each) is None)
         scheduled = {
             path.removesuffix("initial_lr") + "lr" for path in loaded if path.endswith(".initial_lr")
         }
@@ -140,14 +141,16 @@ class Hyperparameters:
         touches_schedule = any(
             map(is_changed, [*states, *(f"{name}.{at}.initial_lr" for at in range(len(built)))])
         )
-        if touches_schedule and len(groups) == len(built) and all(map(_can_be_replayed, schedulers)):
+        # Of schedulers that step at different paces, there is no telling in which order they did.
+        positions = set(map(_position, schedulers))
+        if touches_schedule and len(groups) == len(built) and len(positions) < 2 and None not in positions:
             for group, settings in zip(groups, built, strict=True):
                 _set(group, "lr", settings["lr"])
             _replay(schedulers, list(states.values()))
             return
         for (key, state), scheduler in zip(states.items(), schedulers, strict=True):
-            if news := {part: value for part, value in state.items() if is_changed(f"{key}.{part}")}:
-                scheduler.load_state_dict(scheduler.state_dict() | news)
+            if is_changed(key):
+                scheduler.load_state_dict(_with_changes(key, scheduler.state_dict(), state, is_changed))
 
     def _describe(self, paths: list[str], earlier: Values) -> str:
         return ", ".join(f"{path}={self.values[path]} (it was {earlier[path]})" for path in paths[:5])
@@ -160,21 +163,35 @@ def is_scheduler(value: object) -> bool:
 
 def _replay(schedulers: list[Any], built: list[Values]) -> None:
     """Take schedulers from the state in which they were built to the step that they have been loaded at."""
-    targets = [scheduler.last_epoch for scheduler in schedulers]
+
+    def position() -> int:
+        return max((_position(each) or 0 for each in schedulers), default=0)
+
+    target = position()
     for scheduler, state in zip(schedulers, built, strict=True):
         scheduler.load_state_dict(state)
-    left = [target - scheduler.last_epoch for scheduler, target in zip(schedulers, targets, strict=True)]
     with python_warnings.catch_warnings():
         python_warnings.simplefilter("ignore")  # that the optimizer has not stepped
-        for turn in range(max(left, default=0)):
-            for scheduler in (each for each, count in zip(schedulers, left, strict=True) if turn < count):
+        for _ in range(target - position()):
+            for scheduler in schedulers:
                 scheduler.step()
 
 
-def _can_be_replayed(scheduler: object) -> bool:
-    return not isinstance(scheduler, ReduceLROnPlateau) and isinstance(
-        getattr(scheduler, "last_epoch", None), int
-    )
+def _position(scheduler: Any) -> int | None:
+    """The steps that a scheduler has taken. None if to take them again would not give its rate."""
+    if isinstance(scheduler, ChainedScheduler):
+        return int(scheduler.state_dict()[_INNER][0]["last_epoch"])
+    position = getattr(scheduler, "last_epoch", None)
+    return position if isinstance(position, int) and not isinstance(scheduler, ReduceLROnPlateau) else None
+
+
+def _with_changes(path: str, loaded: Values, built: Values, is_changed: Callable[[str], bool]) -> Values:
+    """A scheduler's loaded state with its changed settings. Those inside it keep their counters too."""
+    news = {part: value for part, value in built.items() if is_changed(f"{path}.{part}")}
+    if _INNER in news:
+        pairs = enumerate(zip(loaded[_INNER], built[_INNER], strict=False))
+        news[_INNER] = [_with_changes(f"{path}.{_INNER}.{at}", *pair, is_changed) for at, pair in pairs]
+    return loaded | news
 
 
 def _drives(scheduler: Any, optimizer: Optimizer) -> bool:

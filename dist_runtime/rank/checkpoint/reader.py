@@ -37,6 +37,7 @@ class Restored:
     is_saved_by_hand: bool  # by a Checkpointer that has never stepped
     is_of_this_run: bool
     is_in_its_runs_folder: bool
+    is_for_new_settings: bool  # the run is a fork, or `resume --set` has changed what the checkpoint holds
     left_weights_behind: bool  # of ranks that are no longer there
 
 
@@ -116,6 +117,8 @@ class Reader:
             is_saved_by_hand=loop.get("by_hand", self._manifest.step == 0),
             is_of_this_run=is_of_this_run and not is_new_start,
             is_in_its_runs_folder=is_in_its_runs_folder,
+            is_for_new_settings=is_new_start
+            or (are_changed_on_purpose() and bool(built.changed_since(earlier or {}))),
             left_weights_behind=not self._is_same_world
             and (bool(self._differing) or any(entries.own[name].has_weights for name in left)),
         )

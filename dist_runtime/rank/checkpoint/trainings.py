@@ -38,6 +38,7 @@ class Training:
     stepped_at: int = _NEVER
     is_read_only: bool = False  # so far it has only restored what another training saved
     is_saved_by_hand: bool = False  # it has had save() and no step(), as one for the best model so far
+    has_new_settings: bool = False  # beside those with which its checkpoint was trained
     is_due: bool = False
     is_finished: bool = False
     rescued: Callable[[], None] | None = None  # commits the snapshot that it has gone on from
@@ -148,7 +149,8 @@ class Trainings:
         return is_newest
 
     def warn_of_last_steps(self) -> None:
-        """Warn if a run that has completed has not saved its last step, or is past what it asked for."""
+        """Warn if a run that has completed has not saved its last step, or had none left to take."""
+        has_trained = any(each.has_stepped for each in self.members)
         for each in self.members:
             if each.entries and each.step > each.saved_step:
                 warnings.warn(
@@ -160,6 +162,11 @@ class Trainings:
                 warnings.warn(
                     f"The run asks for {each.steps_asked} steps in all, but its checkpoint is of step "
                     f"{each.step}, so that is the step of its result. Steps count from the first run's start."
+                )
+            elif each.has_new_settings and each.is_finished and not has_trained:
+                warnings.warn(
+                    f"The run had no step left after its checkpoint's {each.step}, so its weights are those "
+                    "that the old settings gave. To train on, ask for more steps or epochs in all."
                 )
 
 
