@@ -48,6 +48,7 @@ class Sweep(Struct, frozen=True):
     search_path: list[tuple[str, str]]
     hydra_overrides: list[str]
     script_env: dict[str, str] = {}  # the start-up variables that the script's own top-level code has set
+    slurm_env: dict[str, str] | None = None  # the user's variables for SLURM, in the shell that launched it
 
     def run_id(self, run: "Run") -> str:
         return f"{self.id}-{run.index}"

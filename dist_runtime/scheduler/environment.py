@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 
 from dist_runtime.protocol.placement import RANK_VARIABLES
 
@@ -36,3 +37,10 @@ def users_settings() -> dict[str, str]:
         if re.fullmatch(r"(SLURM|SRUN|SBATCH)_\w+", name, re.ASCII)
         and not (name in SITE_NAMES or _SECRET.search(name))
     }
+
+
+def adopt_settings(settings: Mapping[str, str]) -> None:
+    """Put what `users_settings` gave in another shell in place of this one's."""
+    for name in users_settings().keys() - settings.keys():
+        del os.environ[name]
+    os.environ.update(settings)

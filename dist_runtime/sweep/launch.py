@@ -19,6 +19,7 @@ from dist_runtime.compat.hydra_main import Task
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.plan import FORMAT, Replay, Sweep
+from dist_runtime.scheduler import environment
 from dist_runtime.search import space
 from dist_runtime.sweep import detach, extend, returns, sweepers
 from dist_runtime.sweep.new_sweep import NewSweep
@@ -177,4 +178,5 @@ def _describe(
         search_path=[(entry.provider, entry.path) for entry in loader.get_search_path().get_path()],
         hydra_overrides=list(map(str, OmegaConf.to_container(config.hydra.overrides.hydra) or [])),
         script_env=script_env(),
+        slurm_env=environment.users_settings(),
     )

@@ -1,8 +1,11 @@
 """Submitting at a site's limits and through errors, with stand-ins for SLURM and the clock."""
 
 import dataclasses
+import os
+from unittest import mock
 
 import pytest
+from msgspec.structs import replace
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code, Group, Plan, Run, Submission
@@ -22,6 +25,7 @@ class Site(slurm.SlurmScheduler):
         self.longest_array, self.room, self.errors, self.jobs = longest_array, room, list(errors), {}
 
     def submit(self, request, script_file):
+        self.directives = request.directives
         size = int(request.directives.get("array", "0-0%").partition("%")[0].partition("-")[2]) + 1
         if size > self.longest_array:
             raise ArrayTooLong(self.longest_array)
@@ -45,14 +49,16 @@ def submitter_at(tmp_path, monkeypatch):
     monkeypatch.setattr(submitter, "time", FakeClock())
     monkeypatch.setattr(targets, "require_slurm", lambda: None)
 
-    def make(site):
+    def make(site, **sweep):
         monkeypatch.setattr(backends, "make_scheduler", lambda is_local: site)
         context = make_context(tmp_path)
         keys = dataclasses.asdict(Settings(submitit_folder="logs/%j", name="app"))
         del keys["_target_"]
         runs = [Run(index, [], str(tmp_path), str(index), {}, []) for index in range(10)]
         context.sweep_record.add_plan(Plan(0, 0, Code([]), [Group(keys, runs)]))
-        return submitter.Submitter(SweepState(context.sweep_record, is_local=False), context.sweep)
+        return submitter.Submitter(
+            SweepState(context.sweep_record, is_local=False), replace(context.sweep, **sweep)
+        )
 
     return make
 
@@ -72,6 +78,12 @@ def test_runs_are_fed_in_as_there_is_room(submitter_at):
     site.room = 100
     made.feed()
     assert (submitted(made), sum(site.jobs.values()), made.held_by) == (10, 10, "")
+
+
+def test_later_runs_get_the_variables_of_the_shell_that_launched_the_sweep(submitter_at):
+    with mock.patch.dict(os.environ, SBATCH_ACCOUNT="other", SBATCH_QOS="low"):
+        submitter_at(site := Site(), slurm_env={"SBATCH_ACCOUNT": "lab", "SBATCH_GRES": "gpu:4"}).feed()
+    assert [site.directives.get(option) for option in ("account", "gres", "qos")] == ["lab", "gpu:4", None]
 
 
 @pytest.mark.parametrize("is_queued", [True, False])

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Author, Batch, Code, Group, Run, Submission, Sweep
-from dist_runtime.scheduler import exclusion
+from dist_runtime.scheduler import environment, exclusion
 from dist_runtime.scheduler.interface import ArrayTooLong, AtLimit, Unreachable
 from dist_runtime.sweep.plan import slots
 from dist_runtime.sweep.plan.settings import Settings
@@ -58,6 +58,8 @@ class Submitter:
     def __init__(self, sweep_state: SweepState, sweep: Sweep) -> None:
         self.sweep_state, self.sweep, self._record = sweep_state, sweep, sweep_state.record
         os.environ.update(sweep.script_env)  # jobs inherit it, and `dist-sweep` has not run the script
+        if sweep.slurm_env is not None:  # or later runs could get other GPUs, or bill another account
+            environment.adopt_settings(sweep.slurm_env)
         self.target = target_of(sweep_state.record, sweep, sweep_state.scheduler)
         self._longest_array = self._room = sys.maxsize
         self._number = 0
