@@ -3,6 +3,7 @@
 A request is a file of NUL-ended words in a folder that only the user can enter. The answer is three files.
 """
 
+import contextlib
 import os
 import shlex
 import uuid
@@ -19,6 +20,12 @@ STOP_LINES = ['kill -KILL "$dist_relay_pid"; wait "$dist_relay_pid" 2>/dev/null;
 
 class NoAnswer(SlurmError):
     """The batch script has not run the command. Its node may be dead."""
+
+
+class NotPassed(SlurmError):
+    """The folder has refused the request. Its "Permission denied" is no refusal of SLURM's."""
+
+    is_outage = True
 
 
 def start_lines(prefix: Path) -> list[str]:
@@ -48,10 +55,11 @@ def run(folder: Path, command: Sequence[str], timeout_s: float | None) -> str:
     try:
         files.write_bytes(ask, b"".join(os.fsencode(word) + b"\0" for word in command))
     except OSError as error:
-        raise SlurmError(f"{command[0]} cannot be passed to the batch script: {error}") from error
+        raise NotPassed(f"{command[0]} cannot be passed to the batch script: {error}") from error
     answers = (_answer(ask, "status") for _ in backoff.tries(timeout_s or _LONGEST_S))
     if not (status := next(filter(None, answers), "")):
-        ask.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            ask.unlink()
         raise NoAnswer(f"{command[0]} does not work here, and the batch script did not run it for us")
     if status != "0":
         raise SlurmError(_answer(ask, "err") or f"{command[0]} exited with status {status}")

@@ -1,12 +1,14 @@
 """How a job has itself started again, with stand-ins for SLURM's commands and the clock."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from dist_runtime.scheduler import commands, slurm_job
+from dist_runtime.scheduler import commands, relay, slurm_job
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.interface import AtLimit, Cancelled
+from dist_runtime.system import files
 from support.jobs import FakeClock, make_context
 
 ENV = {
@@ -116,3 +118,10 @@ def test_a_lost_node_leads_to_a_successor_and_else_to_a_requeue(carry_on):
 def test_scancel_wins(carry_on):
     with pytest.raises(Cancelled):
         carry_on(squeue=[CANCELLED], sbatch=[AssertionError("a cancelled job has no successor")])
+
+
+def test_a_folder_that_refuses_a_request_for_the_relay_is_waited_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "write_bytes", Mock(side_effect=PermissionError(13, "Permission denied")))
+    with pytest.raises(SlurmError, match="Permission denied") as raised:
+        relay.run(tmp_path, ["scontrol", "requeue", "7"], 1)
+    assert (raised.value.is_outage, raised.value.is_refusal) == (True, False)
