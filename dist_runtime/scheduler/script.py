@@ -52,21 +52,27 @@ def sbatch_arguments(request: Request) -> list[str]:
     return [option for option in _options(request) if not option.isprintable()]
 
 
+def split_setup(setup: list[str]) -> tuple[list[str], list[str]]:
+    """Its lines above the first command, where alone sbatch reads `#SBATCH`, and the others."""
+    lines = [line for entry in setup for line in entry.split("\n")]
+    header = list(itertools.takewhile(lambda line: re.fullmatch(r"\s*(#.*)?", line), lines))
+    return header, lines[len(header) :]
+
+
 def render(request: Request) -> str:
     """The batch script, as text."""
-    # sbatch reads a setup's own `#SBATCH` lines only above the first command.
-    comments = list(itertools.takewhile(lambda line: re.fullmatch("#.*", line), request.setup))
+    header, commands = split_setup(request.setup)
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {_quote_option(option)}" for option in _options(request) if option.isprintable()),
-        *comments,
+        *header,
         "",
         "trap : TERM USR2  # a shell that died of SLURM's warning would take the tasks with it",
         *(
             f'[ -n "${{{name}+set}}" ] || export {name}={shlex.quote(value)}'
             for name, value in sorted(request.variables.items())
         ),
-        *request.setup[len(comments) :],
+        *commands,
         "set +e  # whatever the setup chose, a failed run must reach the teardown",
         "",
         f'[ . -ef {shlex.quote(request.cwd)} ] || export {WORK_DIR_VARIABLE}="$PWD"',

@@ -89,3 +89,16 @@ def test_runs_get_their_own_layouts_and_share_out_the_threads(project):
         ["1", str(cpus), project.status(0).job_id],
         ["2", str(max(1, cpus // 2)), project.status(1).job_id],
     ]
+
+
+@pytest.mark.slow
+def test_a_global_preset_under_the_stock_launchers_name_is_named_with_an_edit_that_works(project):
+    keys = "hydra: {launcher: {timeout_min: 600}}"
+    project.app("return HydraConfig.get().launcher.timeout_min")
+    project.write("hydra/launcher/submitit_local.yaml", f"# @package _global_\n{keys}")
+    output = project.sweep("dry_run=true").succeeds()
+    assert "these jobs lack its timeout_min" in output
+    edit = output.partition("put `")[2].partition("`")[0]
+    project.write("hydra/launcher/my_site.yaml", f"# @package _global_\n{edit}\n{keys}")
+    project.sweep(NO_TORCH, "hydra/launcher=my_site").succeeds()
+    assert project.values()[-1] == 600

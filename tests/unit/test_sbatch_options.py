@@ -32,6 +32,19 @@ def request(env=None, options=None, **keys):
         ),
         ({"gpus_per_node": "h100:4"}, {"gres": "gpu:h100:4"}),
         ({"gpus_per_node": "h100:4", "gres": "nvme:1,gpu:4"}, {"gres": "nvme:1,gpu:h100:4"}),
+        ({"gpus_per_task": "a40:1", "gres": "gpu:2"}, {"gpus_per_task": 1, "gres": "gpu:a40:2"}),
+        ({"options": {"tres-per-task": "gres/gpu:a40=1"}}, {"gres": "gpu:a40:1"}),
+        ({"options": {"tasks_per_node": 4}}, {"tasks_per_node": 4}),
+        ({"options": {"exclude": ["n1", "n2"]}}, {"exclude": "n1,n2"}),
+        ({"account": 12345, "mem_per_cpu": 4000}, {"account": "12345", "mem_per_cpu": "4000"}),
+        (
+            {"setup": ["", "# GPUs\n#SBATCH --gres=gpu:2\n\n#SBATCH -A lab\nmkdir -p /scratch/me\n"]},
+            {"gres": "gpu:2", "account": "lab"},
+        ),
+        (
+            {"env": {"SBATCH_GPUS": "1"}, "gres": "gpumem:20g"},
+            {"gpus_per_node": 1, "gres": "gpumem:20g"},
+        ),
         ({"options": {"ntasks": 4}, "nodes": 2}, {"nodes": 2, "tasks_per_node": 2}),
         ({"options": {"signal": "SIGUSR1@90"}}, {"signal_delay_s": 90}),
         ({"options": {"signal": "B:TERM"}}, {"signal_delay_s": 60}),
@@ -83,6 +96,15 @@ def test_a_setup_line_keeps_the_options_that_we_do_not_act_on():
     assert (keys["signal_delay_s"], keys["timeout_min"], keys.get("mem")) == ("90", 2, None)
 
 
+def test_the_commands_in_a_block_of_setup_stay_as_they_are():
+    block = "#SBATCH --reservation=lab -t 5\nmkdir -p /scratch/me\n#SBATCH\ntar -xf d.tar -C /tmp"
+    assert "\n".join(sbatch_options.as_keys({"setup": [block]}, {})["setup"]) == block.replace(" -t 5", "")
+
+
+def test_a_node_that_is_shared_with_the_users_own_jobs_has_a_cpu_for_each_rank():
+    assert request(exclusive="user", gpus_per_node=4)[1]["ntasks-per-node"] == 4
+
+
 def test_a_part_of_a_gpu_is_a_gpu():
     shape, directives = request(gres="shard:1")
     assert (shape.device, shape.world_size, directives["gres"]) == ("cuda", 1, "shard:1")
@@ -101,6 +123,8 @@ def test_tasks_without_ntasks_per_node():
         ({"gpus_per_node": "h100:0"}, "hydra.launcher.gpus_per_node"),
         ({"gpus_per_node": "h100:4", "gres": "gpu:a100:4"}, "contradicts the GPU type h100"),
         ({"options": {"ntasks": 8, "ntasks-per-node": 4}}, "--ntasks=8 contradicts --ntasks-per-node=4"),
+        ({"gpus_per_node": "h100:4", "gpus_per_task": "a40:1"}, "two GPU types"),
+        ({"setup": ["#SBATCH --array=0-1"]}, "cannot set --array"),
         ({"options": {"time": "soon"}}, "hydra.launcher.timeout_min"),
         ({"options": {"signal": "USR1@soon"}}, "hydra.launcher.signal_delay_s"),
         ({"gpus_per_node": "h100"}, "hydra.launcher.gpus_per_node"),

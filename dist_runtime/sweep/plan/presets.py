@@ -10,7 +10,7 @@ from dist_runtime.sweep import overrides
 from dist_runtime.sweep.plan import sbatch_options
 from dist_runtime.sweep.plan.settings import Keys
 
-_STOCK = "hydra/launcher/submitit_slurm"
+_STOCK = {"dist_slurm": "hydra/launcher/submitit_slurm", "dist_local": "hydra/launcher/submitit_local"}
 
 
 def complete(config: DictConfig) -> None:
@@ -27,16 +27,20 @@ def why_ignored(loader: ConfigLoader, config: DictConfig) -> str:
     chosen = config.hydra.runtime.choices.get("hydra/launcher")
     given: Any = OmegaConf.to_container(config.hydra.launcher)
     defaults = dataclasses.asdict(Keys())
-    for source in loader.get_sources() if chosen == "dist_slurm" else []:
-        if source.scheme() == "structured" or not (source.available() and source.is_config(_STOCK)):
+    for source in loader.get_sources() if chosen in _STOCK else []:
+        stock = _STOCK[chosen]
+        if source.scheme() == "structured" or not (source.available() and source.is_config(stock)):
             continue
-        preset: Any = OmegaConf.to_container(source.load_config(_STOCK).config)
+        preset: Any = OmegaConf.to_container(source.load_config(stock).config)
+        base = chosen
+        if "hydra" in preset:  # `# @package _global_`
+            preset, base = preset["hydra"].get("launcher") or {}, f"{chosen}@hydra.launcher"
         unset = (key for key in defaults if key != "_target_" and given[key] == defaults[key])
         if lost := [key for key in unset if preset.get(key, given[key]) not in (given[key], {})]:
             return (
-                f"Warning: hydra/launcher=dist_slurm does not read {source.path}/{_STOCK}.yaml, so these "
-                f"jobs lack its {', '.join(lost)}. To use it, copy it to my_site.yaml in that folder, make "
-                "the copy's first line `defaults: [dist_slurm]` in place of any other defaults, and choose "
+                f"Warning: hydra/launcher={chosen} does not read {source.path}/{stock}.yaml, so these "
+                f"jobs lack its {', '.join(lost)}. To use it, copy it to my_site.yaml in that folder, put "
+                f"`defaults: [{base}]` above the copy's keys in place of any other defaults, and choose "
                 "hydra/launcher=my_site."
             )
     return ""

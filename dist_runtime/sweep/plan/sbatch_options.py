@@ -4,13 +4,13 @@ From strongest to weakest: a `#SBATCH` line in `setup`, `additional_parameters`,
 variable.
 """
 
-import itertools
 import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from dist_runtime.errors import UsageError
+from dist_runtime.scheduler import script
 
 _NUMBERS = {
     "nodes": "nodes", "ntasks-per-node": "tasks_per_node", "cpus-per-task": "cpus_per_task",
@@ -23,9 +23,10 @@ _TEXTS = (
 )  # fmt: skip
 _TOTALS = {"ntasks": "tasks_per_node", "gpus": "gpus_per_node"}  # of the whole job
 _RESERVED = {"array": "the sweep is the array; see array_parallelism", "wrap": "see setup and teardown"}
-_SHORT = {
-    "A": "account", "C": "constraint", "c": "cpus-per-task", "G": "gpus", "N": "nodes",
-    "p": "partition", "q": "qos", "t": "time", "w": "nodelist", "x": "exclude",
+_ALIASES = {
+    "A": "account", "a": "array", "C": "constraint", "c": "cpus-per-task", "G": "gpus", "M": "clusters",
+    "N": "nodes", "p": "partition", "q": "qos", "t": "time", "w": "nodelist", "x": "exclude",
+    "tasks-per-node": "ntasks-per-node",
 }  # fmt: skip
 
 _GPU_KEYS = ("gpus_per_node", "gpus_per_task")
@@ -52,12 +53,16 @@ _DEFAULTS = {"SBATCH_TIMELIMIT": "timeout_min", "SBATCH_JOB_NAME": "name"}  # of
 # The others would undo the sweep's array or its notice.
 _NEVER_FOR_SBATCH = (*_DEFAULTS, "SBATCH_SIGNAL", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
 _IN_A_LINE = re.compile(r""" +(?:--([\w-]+)[= ]|-(\w) *)("[^"]*"|'[^']*'|[^\s-]\S*)""")
+_GPU_GRES = re.compile(r"\bgpu\b")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
 def as_keys(keys: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
     """The keys, with the options that we act on moved into them. Raises UsageError."""
     folded = {key: None if value == "" and key != "name" else value for key, value in keys.items()}
+    for key in (option.replace("-", "_") for option in _TEXTS):
+        if type(folded.get(key)) is int:  # in a preset that has no schema
+            folded[key] = str(folded[key])
     options = _take_options(folded)
     folded["additional_parameters"] = {}
     for option in sorted(options, key=lambda option: option in _TOTALS):  # those need the nodes
@@ -131,7 +136,7 @@ def _option(name: object) -> str:
         raise UsageError(
             f"{name!r} in additional_parameters is no sbatch option. Use a long name, like mail-type."
         )
-    return option
+    return _ALIASES.get(option, option)
 
 
 def _keys_of(option: str) -> set[str]:
@@ -151,21 +156,25 @@ def _take_from_setup(keys: dict[str, Any]) -> dict[str, str]:
     options: dict[str, str] = {}
 
     def take(found: re.Match[str]) -> str:
-        option, value = found[1] or _SHORT.get(found[2], ""), found[3].strip("\"'")
+        name, value = found[1] or found[2], found[3].strip("\"'")
+        option = _ALIASES.get(name, name)
         # Not `ntasks` or a range of nodes, which only make a job larger than its runs need.
-        is_ours = option in (*_NUMBERS, *_TEXTS, "gpus", "signal", "time-min")
+        is_ours = option in (*_NUMBERS, *_TEXTS, *_RESERVED, "clusters", "gpus", "signal", "time-min")
         if not is_ours or (option == "nodes" and not value.isdecimal()):
             return found[0]
         options[option] = value
         return ""
 
-    lines = list(keys["setup"]) if isinstance(keys.get("setup"), list) else []
-    for number, line in enumerate(itertools.takewhile(lambda line: str(line).startswith("#"), lines)):
+    entries = keys.get("setup")
+    if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+        return options
+    header, commands = script.split_setup(entries)
+    for number, line in enumerate(header):
         if line.startswith("#SBATCH"):
             given, mark, comment = line.partition(" #")
-            lines[number] = _IN_A_LINE.sub(take, given) + mark + comment
+            header[number] = _IN_A_LINE.sub(take, given) + mark + comment
     if options:
-        keys["setup"] = [line for line in lines if not re.fullmatch("#SBATCH *(#.*)?", str(line))]
+        keys["setup"] = [line for line in header if not re.fullmatch("#SBATCH *(#.*)?", line)] + commands
     return options
 
 
@@ -173,15 +182,17 @@ def _set(keys: dict[str, Any], option: str, value: object) -> None:
     if value is None or value is False:  # it removes the option, whatever would set it
         keys["additional_parameters"][option] = None
     elif option in _RESERVED:
-        raise UsageError(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
+        raise UsageError(f"setup and additional_parameters cannot set --{option}: {_RESERVED[option]}.")
     elif option in _NUMBERS:
         keys[_NUMBERS[option]] = value
     elif option in _TOTALS:
         keys[_TOTALS[option]] = _per_node(option, value, keys.get("nodes", 1))
     elif option in _TEXTS:
-        keys[option.replace("-", "_")] = str(value)
+        keys[option.replace("-", "_")] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         if option == "mem":
             keys["mem_gb"] = None
+    elif option == "tres-per-task" and (gpus := re.fullmatch(r"gres[/:]gpu[:=]([^,]+)", str(value))):
+        keys["gpus_per_task"] = gpus[1].replace("=", ":")
     elif option == "exclusive":
         keys[option] = True if value in ("", "1", "exclusive") else value
     elif option == "signal":  # the supervisors take the notice, so only its time counts
@@ -202,26 +213,29 @@ def _per_node(option: str, value: object, nodes: object) -> str:
 
 def _goes_with_the_gpus(keys: Mapping[str, Any], option: str, value: str) -> bool:
     """Whether a variable's option neither asks for GPUs again, nor needs some where there are none."""
-    has_gpus = any(map(keys.get, _GPU_KEYS)) or "gpu" in str(keys.get("gres"))
+    has_gpus = any(map(keys.get, _GPU_KEYS)) or _GPU_GRES.search(str(keys.get("gres"))) is not None
     if option.endswith("per-gpu"):
         return has_gpus
-    asks_for_gpus = option.startswith("gpus") or (option == "gres" and "gpu" in value)
+    asks_for_gpus = option.startswith("gpus") or (option == "gres" and _GPU_GRES.search(value))
     return not (asks_for_gpus and (has_gpus or keys.get("gpus_per_node") == 0))
 
 
 def _move_gpu_type_to_gres(keys: dict[str, Any]) -> None:
     """Turn `h100:4` into a count, and a `gres` that names the type."""
-    kind = ""
+    kinds = set()
     for key in _GPU_KEYS:
         if typed := re.fullmatch(r"([^:,]+):([1-9]\d*)", str(keys.get(key))):
-            kind, keys[key] = typed[1], int(typed[2])
-    in_gres = re.search(r"\bgpu:([^:,]+):", keys.get("gres") or "")
+            kinds.add(typed[1])
+            keys[key] = int(typed[2])
+    if len(kinds) > 1:
+        raise UsageError("hydra.launcher.gpus_per_node and gpus_per_task name two GPU types. Give only one.")
+    kind, gres = "".join(kinds), keys.get("gres") or ""
+    in_gres = re.search(r"\bgpu:([^:,]+):", gres)
     if kind and in_gres and in_gres[1] != kind:
-        raise UsageError(
-            f"hydra.launcher.gres={keys['gres']} contradicts the GPU type {kind}. Give only one."
-        )
+        raise UsageError(f"hydra.launcher.gres={gres} contradicts the GPU type {kind}. Give only one.")
     if not kind or in_gres or not str(keys["tasks_per_node"]).isdecimal():
         return
-    count = keys.get("gpus_per_node") or keys["gpus_per_task"] * int(keys["tasks_per_node"])
-    others = [each for each in (keys.get("gres") or "").split(",") if each and each != f"gpu:{count}"]
-    keys["gres"] = ",".join([*others, f"gpu:{kind}:{count}"])
+    keys["gres"], had_count = re.subn(r"\bgpu:(?=\d+(,|$))", lambda _: f"gpu:{kind}:", gres)
+    if not had_count:
+        count = keys.get("gpus_per_node") or keys["gpus_per_task"] * int(keys["tasks_per_node"])
+        keys["gres"] = ",".join(filter(None, [gres, f"gpu:{kind}:{count}"]))

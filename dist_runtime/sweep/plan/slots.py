@@ -165,6 +165,8 @@ def _times(amount: str | None, times: int) -> str | None:
 
 def _gres_times(entry: str, slots: Slots) -> str:
     is_gpu = re.match(r"(gres[/:])?gpu(:|$)", entry.strip()) is not None
+    if entry.strip().startswith("gpumem"):  # sites that have it mean it per GPU
+        return _times(entry, slots.per_gpu) or entry
     times = slots.shares if is_gpu else slots.count
     if counted := _COUNTED.fullmatch(entry):
         return f"{counted[1]}{int(counted[2]) * times}{counted[3]}"

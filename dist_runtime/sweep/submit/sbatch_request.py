@@ -110,7 +110,7 @@ def _directives(settings: Settings, layout: Layout, gpus_per_node: int) -> Direc
     asks_per_node = (settings.gpus_per_node or settings.gpus_per_task) and not gres_gpus(settings.gres)
     # SLURM's own default may be one CPU for all of a task's ranks. Room for a task per rank gives each one,
     # and leaves any better default in force, which --cpus-per-task would not. 26.05 refuses --mincpus.
-    needs_floor = layout.ranks_per_task > 1 and not (layout.cpus_per_task or settings.exclusive)
+    needs_floor = layout.ranks_per_task > 1 and not (layout.cpus_per_task or settings.exclusive is True)
     has_no_slots = "ntasks-per-node" in settings.additional_parameters
     wanted = {
         **{key.replace("_", "-"): getattr(settings, key) for key in _AS_GIVEN},
