@@ -176,9 +176,14 @@ def resume(
     opened = open_sweep(given.folder)
     sweep_state, submitter = opened.sweep_state, Submitter(opened.sweep_state, opened.sweep)
     known = override_keys(views := sweep_state.look(asking=False))
-    pairs = [
-        each for each in given.pairs if (key := each.partition("=")[0]) in known and not is_launcher_key(key)
-    ]
+    keys = {each: each.partition("=")[0].lstrip("+") for each in given.pairs}
+    both = [key for key in keys.values() if key in known and is_launcher_key(key)]
+    if changes and both and not both[0].startswith("hydra."):
+        raise UsageError(
+            f"{both[0]} is a key of the app's and of the launcher's. Choose the runs by their numbers, and "
+            f"write hydra.launcher.{both[0]}=VALUE to change the launcher."
+        )
+    pairs = [each for each, key in keys.items() if key in known and not is_launcher_key(key)]
     request = Request([each for each in given.pairs if each not in pairs], changes, new_code)
     with detach.quietly(sweep_state):
         await_stops(sweep_state, {view.index for view in choose(views, given.ranges, pairs)})

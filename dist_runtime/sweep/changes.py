@@ -26,9 +26,7 @@ def changed(run: Run, changes: Sequence[str], output_dir: Path) -> Run:
         places = [place for place, each in enumerate(texts) if overrides.key_of(each) == key]
         if text.startswith("~") or not places:
             _check_known(text, key, output_dir)
-            was_added = any(
-                texts[place].startswith("+") and not texts[place].startswith("++") for place in places
-            )
+            was_added = any(_only_adds(texts[place]) for place in places)
             texts = [each for place, each in enumerate(texts) if place not in places]
             texts += [] if was_added else [text]
         else:  # a key that the run has added must be added still
@@ -36,8 +34,13 @@ def changed(run: Run, changes: Sequence[str], output_dir: Path) -> Run:
     return replace(run, overrides=texts, changes=[*run.changes, *changes])
 
 
+def _only_adds(text: str) -> bool:
+    """Whether Hydra refuses the override if the key is there."""
+    return text.startswith("+") and not text.startswith("++")
+
+
 def _check_known(text: str, key: str, output_dir: Path) -> None:
-    """Refuse a key that the run's config lacks, for which Hydra would fail a run that has completed."""
+    """Refuse to set a key that the config lacks, or to add one that it has. Hydra would fail the run."""
     try:
         config, hydra = (
             yaml.safe_load((output_dir / ".hydra" / name).read_bytes())
@@ -46,6 +49,8 @@ def _check_known(text: str, key: str, output_dir: Path) -> None:
         known = {*_keys(config), *hydra["hydra"]["runtime"]["choices"]}
     except (OSError, yaml.YAMLError, LookupError, TypeError):  # it has not started, or keeps no copy
         return
+    if key in known and _only_adds(text):
+        raise UsageError(f"The run's config has {key} already. To change it, write --set {key}=VALUE.")
     if key not in known and not text.startswith("+"):
         guess = did_you_mean(key, known)
         raise UsageError(f"The run's config has no {key}. {guess}To add a key, write --set +{key}=VALUE.")

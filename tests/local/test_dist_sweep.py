@@ -132,3 +132,10 @@ def test_the_report(project):
     assert drawn >= {"queued", "starting", "training", "saving", "redone", "stop"}
     assert "Attempt 0: crash at step 5, saved at 4; rank 0 on" in page.text
     assert "% of" in " ".join(page.text.split())
+
+
+def test_resume_chooses_by_an_added_key_and_refuses_one_that_is_the_launchers_too(project):
+    project.app("return cfg.x")
+    project.sweep(NO_TORCH, "+name=a", "+extra=1").succeeds()
+    assert "Nothing to resume" in project.cli("resume", "+extra=1").succeeds()
+    assert "name is a key of the app's and of" in project.cli("resume", "name=a", "--set", "x=2").fails()
