@@ -55,7 +55,7 @@ WAITS = """
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_the_copy_goes_however_the_job_ends(lab, cluster, ending):
+def test_the_copy_goes_however_the_job_ends(lab, cluster, request, ending):
     cluster.write("data.bin", "data")
     cluster.app(WAITS)
     cluster.sweep(NO_TORCH, **ON_THE_NODE)
@@ -63,6 +63,8 @@ def test_the_copy_goes_however_the_job_ends(lab, cluster, ending):
     assert lab.on(row["host"], "cat", row["path"]) == "data"
     assert not os.path.exists(row["path"])
     ENDINGS[ending](lab, cluster)
+    if ending == "killed supervisor" and lab.release == "26.05":
+        request.applymarker(pytest.mark.xfail(reason="a known problem in docs/sites.md"))
     wait_for(lambda: not staged_on(lab, row["host"]), "the copy to go", timeout_s=60)
 
 

@@ -143,7 +143,7 @@ def test_one_task_without_srun(lab, cluster):
 @pytest.mark.parametrize(
     "awkward", ["é 100%j %% 'a' \"b\" #c $HOME `touch PWNED`", "x\ntouch PWNED\n$(touch PWNED)"]
 )
-def test_text_stays_text(own_cluster, tmp_path, awkward):
+def test_text_stays_text(own_cluster, tmp_path, request, awkward):
     lab, project = own_cluster("--nodes", "1", path=tmp_path / awkward)
     project.app(
         "print('hello'); return [cfg.text, HydraConfig.get().runtime.output_dir]", config="{x: 0, text: ''}"
@@ -155,9 +155,11 @@ def test_text_stays_text(own_cluster, tmp_path, awkward):
     assert project.values() == [[awkward, str(sweep / "0")], [awkward, str(sweep / "1")]]
     job_id = project.status(0, awkward).job_id
     assert lab.job(job_id, "Name") == lab.job(job_id, "Comment") == awkward
-    assert "hello" in (sweep / f".submitit/{job_id}/{job_id}_0_log.out").read_text()
     assert (sweep / f".submitit/{job_id}_batch.log").exists()
     assert not list(tmp_path.rglob("PWNED"))
+    if "%" in awkward and lab.release == "26.05":
+        request.applymarker(pytest.mark.xfail(reason="a known problem in docs/sites.md", strict=True))
+    assert "hello" in (sweep / f".submitit/{job_id}/{job_id}_0_log.out").read_text()
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,11 @@ class Lab:
         chosen = shlex.split(os.environ.get("SLURM_LAB_OPTIONS", ""))
         subprocess.run([SCRIPT, "up", self.dir, *chosen, *options], check=True)
 
+    @property
+    def release(self):
+        """Such as "22.05"."""
+        return re.search(r"\d\d\.\d\d", self.run("sinfo", "--version"))[0]
+
     def __enter__(self):
         return self
 
