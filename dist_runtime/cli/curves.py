@@ -39,7 +39,7 @@ class Axis:
         low, high = min(values, default=0), max(values, default=1)
         if may_be_log and low > 0 and high > 50 * low:
             return cls(low, high, is_log=True)
-        margin = 0 if high > low else abs(low) / 2 or 1
+        margin = (abs(low) / 2 or 1) if math.isclose(low, high) else 0
         return cls(low - margin, high + margin)
 
     def share(self, value: float) -> float:

@@ -119,7 +119,7 @@ def _by_value(rows: list[_Row], key: str) -> list[tuple[str, int, float, float, 
     if all(len(found) == 1 for found in results.values()):
         return []
     return [
-        (value, len(found), min(found), statistics.fmean(found), max(found))
+        (value, len(found), min(found), statistics.mean(found), max(found))
         for value, found in results.items()
     ]
 

@@ -1,5 +1,6 @@
 """A run's return value, on its way from rank 0 to the sweeper."""
 
+import contextlib
 import dataclasses
 import io
 import itertools
@@ -17,6 +18,8 @@ import cloudpickle
 from dist_runtime.system import files
 
 MAX_SUMMARY = 10_000
+
+_PER_ENTRY = 50  # characters, as about a key and a number take
 
 
 class _ByReference(pickle.Pickler):
@@ -70,13 +73,25 @@ def read_result(path: Path) -> object:
     return pickle.loads(files.read_bytes(path))
 
 
-def summarise(value: object) -> object:
-    """The value as strict JSON, which shows without torch or the app. A large one becomes a short text."""
-    try:
-        text = json.dumps(_simplify(value, itertools.count()))
-    except Exception:
-        return reprlib.repr(value)
-    return json.loads(text, parse_constant=str) if len(text) <= MAX_SUMMARY else reprlib.repr(value)
+def summarise(value: object, most: int = MAX_SUMMARY) -> object:
+    """The value as strict JSON, which shows without torch or the app.
+
+    Past `most` characters it becomes a short text. Of a dict, only its large values do, if that is enough.
+    """
+    with contextlib.suppress(Exception):
+        return _as_json(value, most)
+    with contextlib.suppress(Exception):
+        if isinstance(value, Mapping) and len(value) < most // _PER_ENTRY:
+            return _as_json(
+                {key: summarise(each, most // len(value) // 2) for key, each in value.items()}, most
+            )
+    return reprlib.repr(value)
+
+
+def _as_json(value: object, most: int) -> object:
+    if len(text := json.dumps(_simplify(value, itertools.count()))) > most:
+        raise OverflowError
+    return json.loads(text, parse_constant=str)
 
 
 def _simplify(value: Any, counter: Iterator[int]) -> object:

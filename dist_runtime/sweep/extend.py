@@ -44,6 +44,10 @@ def sweep_to_extend(record: SweepRecord, today: Sweep) -> Sweep:
         ) from None
     except DamagedRecord as error:
         raise UsageError(str(error)) from None
+    if not record.plan_file(0).exists():
+        raise UsageError(
+            f"The sweep in {record.sweep_dir} has no runs yet. If its command was killed, give that again."
+        )
     for what, (then, now) in {
         "the folder": (os.path.realpath(sweep.folder), os.path.realpath(today.folder)),
         "the working folder": (sweep.cwd, today.cwd),

@@ -87,6 +87,9 @@ def test_results_as_json():
         "b": [0.5, "Infinity"],
     }
     assert summarise({np.int64(1): 2, (3, "a"): {np.float32(0.5): 4}}) == {"1": 2, "(3, 'a')": {"0.5": 4}}
+    assert summarise({"acc": 0.9, "losses": [0.123456] * 600})["acc"] == 0.9
+    (cyclic := {}).update(one=cyclic, other=cyclic, acc=0.9)
+    assert summarise(cyclic)["acc"] == 0.9
     assert len(summarise(list(range(10**6)))) < 100
     assert len(summarise(torch.zeros(10**6))) <= 200
 

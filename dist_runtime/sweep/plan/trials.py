@@ -35,6 +35,8 @@ def continued(asked: Asked, earlier: Search | None, views: list[RunState]) -> As
             "This sweep is no search, so dist_search cannot extend it. Give the search a new folder."
         )
     search = asked.search if asked.has_seed else replace(asked.search, seed=earlier.seed)
+    if {each.key: each for each in search.space} == {each.key: each for each in earlier.space}:
+        search = replace(search, space=earlier.space)  # whose order the points follow from
     searched = set(earlier.names)
     unchanged = (view.run.overrides for view in views if not view.run.changes)
     fixed = [text for text in next(unchanged, asked.fixed) if overrides.as_texts([text]).keys() - searched]
