@@ -61,29 +61,32 @@ def read_kept(path: Path) -> list[Line]:
         elif (resumed_at := line.resumed_at) is not None:
             earlier = [each for each in earlier if each.at is None or each.at <= resumed_at]
             first_step = 0 if line.has_restored else resumed_at
-            own = [replace(each, step=first_step) if each.is_counted else each for each in own]
-            own, has_resumed = list(_without_repeats(own, earlier)), True
+            kept = _without_repeats(own, earlier, line)
+            own = [replace(each, step=first_step) if each.is_counted else each for each in kept]
+            has_resumed = True
     if has_resumed:
         return earlier + own
     own = list(_without_repeats(own, earlier))
     return [*_not_past(own, earlier), *own]
 
 
-def _without_repeats(own: list[Line], earlier: list[Line]) -> Iterator[Line]:
-    """An attempt's calls, without those that it has repeated on its way to where the earlier ones had got.
+def _without_repeats(own: list[Line], earlier: list[Line], resumption: Line | None = None) -> Iterator[Line]:
+    """An attempt's calls before its first step, without those that it repeats on its way to where it goes on.
 
     The untrained model's score, say, would otherwise become the latest.
     """
-    last = {name: line for line in earlier if line.at is not None for name in line.values}
+    last_at = {name: line.at or 0 for line in earlier for name in line.values}
+    openings = {pair for line in earlier if line.at is None for pair in line.values.items()}
 
-    def is_behind(line: Line, other: Line) -> bool:
-        return (line.step or 0) < (other.step or 0) if line.at is None else line.at < (other.at or 0)
+    def is_repeat(line: Line, name: str) -> bool:
+        if (line.at or 0) >= last_at.get(name, 0):
+            return False
+        if line.at is None and not (resumption and resumption.has_restored):  # the app may have, by itself
+            return (name, line.values[name]) in openings
+        return not line.at or resumption is not None
 
     for line in own:
-        values = {
-            name: each for name, each in line.values.items() if not is_behind(line, last.get(name, line))
-        }
-        if values:
+        if values := {name: each for name, each in line.values.items() if not is_repeat(line, name)}:
             yield replace(line, values=values)
 
 

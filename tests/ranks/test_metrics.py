@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_runtime import Checkpointer, load_results, log_metrics
+from dist_runtime import Checkpointer, load_results, log_metrics, should_stop
 from dist_runtime.rank import metric_log, metric_writer
 from dist_runtime.record import metrics
 from support.ranks import run_ranks, values_of
@@ -158,3 +158,16 @@ def test_a_restart_does_not_make_the_untrained_models_score_the_latest(tmp_path,
         run_ranks(1, tmp_path, lambda: (train(last_step), metric_log.flush()))  # noqa: B023
     assert [(row["step"], row["val"]) for row in history(tmp_path)] == [(0, 99), (3, 3), (7, 7)]
     assert load_results(tmp_path)[0]["val"] == 7
+
+
+def test_what_an_attempt_with_no_step_left_logs_after_its_loop_is_the_latest(tmp_path):
+    def attempt(first, last_words):
+        for step in range(first, 10):
+            log_metrics({"val": step})
+            should_stop(step + 1)
+        log_metrics(last_words)
+        metric_log.flush()
+
+    values_of(1, tmp_path, lambda: attempt(0, {}))
+    values_of(1, tmp_path, lambda: attempt(10, {"val": 100}))
+    assert load_results(tmp_path)[0]["val"] == 100
