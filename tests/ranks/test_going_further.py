@@ -94,25 +94,38 @@ def test_only_a_longer_lambda_schedule_takes_effect_at_once(tmp_path):
     assert forked[0][0] == 0.05
 
 
-@pytest.mark.parametrize("is_chained", [False, True])
-def test_a_new_rate_keeps_the_decay_of_schedulers_that_step_at_different_paces(tmp_path, is_chained):
-    def run(lr, steps, **options):
+def linear(optimizer):
+    return lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3)
+
+
+@pytest.mark.parametrize(
+    ("warm_up", "changes"),
+    [
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda at: (1 + at) / 4), {"lr": 0.05}),
+        (lambda optimizer: lr_scheduler.SequentialLR(optimizer, [linear(optimizer)], []), {"lr": 0.05}),
+        (lambda optimizer: lr_scheduler.ChainedScheduler([linear(optimizer)]), {"lr": 0.05}),
+        (linear, {"gamma": 0.5}),
+    ],
+    ids=["lambda", "sequential", "chained", "linear"],
+)
+def test_a_change_keeps_the_decay_of_schedulers_that_step_at_different_paces(tmp_path, warm_up, changes):
+    def run(steps, directory, start_from=None, lr=0.1, gamma=0.1):
         optimizer = torch.optim.SGD(counter().parameters(), lr=lr)
-        warm_up = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3)
-        if is_chained:
-            warm_up = lr_scheduler.ChainedScheduler([warm_up])
-        decay = lr_scheduler.StepLR(optimizer, 1, 0.1)
-        for step in Checkpointer({"sgd": optimizer, "warm-up": warm_up, "decay": decay}, **options).steps(
-            steps
-        ):
-            warm_up.step()
-            if step % 4 == 3:
-                decay.step()
+        state = {
+            "sgd": optimizer,
+            "warm-up": warm_up(optimizer),
+            "decay": lr_scheduler.StepLR(optimizer, 1, gamma),
+        }
+        for step in Checkpointer(state, directory=directory, start_from=start_from).steps(steps):
+            if step < 3:
+                state["warm-up"].step()
+            elif step % 4 == 3:
+                state["decay"].step()
         return optimizer.param_groups[0]["lr"]
 
-    values_of(1, tmp_path, lambda: run(0.1, 9, directory="source"))
-    forked = values_of(1, tmp_path, lambda: run(0.05, 14, directory="fork", start_from="source"))
-    assert forked == [pytest.approx(0.05e-3)]
+    values_of(1, tmp_path, lambda: run(9, "source"))
+    forked = values_of(1, tmp_path, lambda: run(14, "fork", "source", **changes))
+    assert forked == pytest.approx(values_of(1, tmp_path, lambda: run(14, "unbroken", **changes)))
 
 
 @pytest.mark.parametrize("steps", [4, 5])

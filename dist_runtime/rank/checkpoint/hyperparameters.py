@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ChainedScheduler, LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from dist_runtime.rank import link, warnings
 
@@ -28,6 +28,12 @@ _COUNTERS = {"last_epoch", "_last_lr", "_step_count", "_get_lr_called_within_ste
 # An optimizer's settings that must suit its loaded state: those that choose an algorithm, and the others.
 _VARIANTS = ("amsgrad", "centered")
 _NO_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable", *_VARIANTS}
+# Those that multiply the current rate, where others set it from their base rate.
+_RELATIVE = (
+    lr_scheduler.ChainedScheduler, lr_scheduler.ConstantLR, lr_scheduler.CosineAnnealingLR,
+    lr_scheduler.ExponentialLR, lr_scheduler.LinearLR, lr_scheduler.MultiplicativeLR,
+    lr_scheduler.MultiStepLR, lr_scheduler.PolynomialLR, lr_scheduler.StepLR,
+)  # fmt: skip
 _INNER = "_schedulers"  # in the state of a SequentialLR or ChainedScheduler
 _DEEPEST, _LONGEST = 4, 64
 
@@ -141,9 +147,7 @@ class Hyperparameters:
         touches_schedule = any(
             map(is_changed, [*states, *(f"{name}.{at}.initial_lr" for at in range(len(built)))])
         )
-        # Of schedulers that step at different paces, there is no telling in which order they did.
-        positions = set(map(_position, schedulers))
-        if touches_schedule and len(groups) == len(built) and len(positions) < 2 and None not in positions:
+        if touches_schedule and len(groups) == len(built) and _can_be_replayed(schedulers):
             for group, settings in zip(groups, built, strict=True):
                 _set(group, "lr", settings["lr"])
             _replay(schedulers, list(states.values()))
@@ -161,27 +165,35 @@ def is_scheduler(value: object) -> bool:
     return isinstance(value, LRScheduler | ReduceLROnPlateau)
 
 
+def _can_be_replayed(schedulers: list[Any]) -> bool:
+    """Of those that step at different paces the order is not known, so it must not matter."""
+    positions = set(map(_position, schedulers))
+    is_order_known = len(positions) < 2
+    return None not in positions and (is_order_known or all(type(each) in _RELATIVE for each in schedulers))
+
+
 def _replay(schedulers: list[Any], built: list[Values]) -> None:
     """Take schedulers from the state in which they were built to the step that they have been loaded at."""
-
-    def position() -> int:
-        return max((_position(each) or 0 for each in schedulers), default=0)
-
-    target = position()
+    left = []
     for scheduler, state in zip(schedulers, built, strict=True):
+        target = _position(scheduler) or 0
         scheduler.load_state_dict(state)
+        left.append(target - (_position(scheduler) or 0))
     with python_warnings.catch_warnings():
         python_warnings.simplefilter("ignore")  # that the optimizer has not stepped
-        for _ in range(target - position()):
-            for scheduler in schedulers:
+        for turn in range(max(left, default=0)):
+            for scheduler in (each for each, count in zip(schedulers, left, strict=True) if turn < count):
                 scheduler.step()
 
 
 def _position(scheduler: Any) -> int | None:
     """The steps that a scheduler has taken. None if to take them again would not give its rate."""
-    if isinstance(scheduler, ChainedScheduler):
-        return int(scheduler.state_dict()[_INNER][0]["last_epoch"])
     position = getattr(scheduler, "last_epoch", None)
+    if isinstance(scheduler, lr_scheduler.ChainedScheduler):  # only those inside it count
+        state = scheduler.state_dict()
+        while "last_epoch" not in state and _INNER in state:
+            state = state[_INNER][0]
+        position = state.get("last_epoch")
     return position if isinstance(position, int) and not isinstance(scheduler, ReduceLROnPlateau) else None
 
 

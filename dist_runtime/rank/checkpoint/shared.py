@@ -141,9 +141,9 @@ class SharedOptimizer:
         ours, theirs = ([len(group["params"]) for group in of] for of in (groups, saved["param_groups"]))
         if ours != theirs:
             raise CheckpointError(f"its groups have {ours} parameters here, but {theirs} in the checkpoint")
-        # A wrapper or a subclass with the same settings can take the state over.
-        saved_by = saved.get(_CLASS, self._class_name)
-        if saved_by != self._class_name and self.optimizer.defaults.keys() - saved["param_groups"][0].keys():
+        # A wrapper, a subclass or another release only adds settings, and can take the state over.
+        saved_by, here, there = saved.get(_CLASS), groups[0].keys(), saved["param_groups"][0].keys()
+        if saved_by not in (None, self._class_name) and here - there and there - here - {"initial_lr"}:
             raise CheckpointError(
                 f"the optimizer is {self._class_name} here, but {saved_by} in the checkpoint. "
                 "load_checkpoint can take the weights alone"

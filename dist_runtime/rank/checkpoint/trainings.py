@@ -150,7 +150,9 @@ class Trainings:
 
     def warn_of_last_steps(self) -> None:
         """Warn if a run that has completed has not saved its last step, or had none left to take."""
-        has_trained = any(each.has_stepped for each in self.members)
+        has_trained = any(
+            each.has_stepped or (each.counted and not each.has_new_settings) for each in self.members
+        )
         for each in self.members:
             if each.entries and each.step > each.saved_step:
                 warnings.warn(
