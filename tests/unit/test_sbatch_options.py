@@ -34,6 +34,7 @@ def request(env=None, options=None, **keys):
         ({"gpus_per_node": "h100:4", "gres": "nvme:1,gpu:4"}, {"gres": "nvme:1,gpu:h100:4"}),
         ({"gpus_per_task": "a40:1", "gres": "gpu:2"}, {"gpus_per_task": 1, "gres": "gpu:a40:2"}),
         ({"options": {"tres-per-task": "gres/gpu:a40=1"}}, {"gres": "gpu:a40:1"}),
+        ({"setup": ["#SBATCH --tres-per-task=gres/gpu:2"]}, {"gpus_per_task": 2}),
         ({"options": {"tasks_per_node": 4}}, {"tasks_per_node": 4}),
         ({"options": {"exclude": ["n1", "n2"]}}, {"exclude": "n1,n2"}),
         ({"account": 12345, "mem_per_cpu": 4000}, {"account": "12345", "mem_per_cpu": "4000"}),
@@ -97,8 +98,10 @@ def test_a_setup_line_keeps_the_options_that_we_do_not_act_on():
 
 
 def test_the_commands_in_a_block_of_setup_stay_as_they_are():
-    block = "#SBATCH --reservation=lab -t 5\nmkdir -p /scratch/me\n#SBATCH\ntar -xf d.tar -C /tmp"
-    assert "\n".join(sbatch_options.as_keys({"setup": [block]}, {})["setup"]) == block.replace(" -t 5", "")
+    block = "#SBATCH --reservation=lab -t 5 -a 0-3\nmkdir -p /scratch/me\n#SBATCH\ntar -xf d.tar -C /tmp"
+    assert "\n".join(sbatch_options.as_keys({"setup": [block]}, {})["setup"]) == block.replace(
+        " -t 5 -a 0-3", ""
+    )
 
 
 def test_a_node_that_is_shared_with_the_users_own_jobs_has_a_cpu_for_each_rank():
@@ -124,7 +127,6 @@ def test_tasks_without_ntasks_per_node():
         ({"gpus_per_node": "h100:4", "gres": "gpu:a100:4"}, "contradicts the GPU type h100"),
         ({"options": {"ntasks": 8, "ntasks-per-node": 4}}, "--ntasks=8 contradicts --ntasks-per-node=4"),
         ({"gpus_per_node": "h100:4", "gpus_per_task": "a40:1"}, "two GPU types"),
-        ({"setup": ["#SBATCH --array=0-1"]}, "cannot set --array"),
         ({"options": {"time": "soon"}}, "hydra.launcher.timeout_min"),
         ({"options": {"signal": "USR1@soon"}}, "hydra.launcher.signal_delay_s"),
         ({"gpus_per_node": "h100"}, "hydra.launcher.gpus_per_node"),

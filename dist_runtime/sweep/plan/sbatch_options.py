@@ -23,6 +23,7 @@ _TEXTS = (
 )  # fmt: skip
 _TOTALS = {"ntasks": "tasks_per_node", "gpus": "gpus_per_node"}  # of the whole job
 _RESERVED = {"array": "the sweep is the array; see array_parallelism", "wrap": "see setup and teardown"}
+_ALSO_ACTED_ON = ("clusters", "gpus", "signal", "time-min", "tres-per-task")
 _ALIASES = {
     "A": "account", "a": "array", "C": "constraint", "c": "cpus-per-task", "G": "gpus", "M": "clusters",
     "N": "nodes", "p": "partition", "q": "qos", "t": "time", "w": "nodelist", "x": "exclude",
@@ -148,7 +149,11 @@ def _keys_of(option: str) -> set[str]:
 def _take_options(keys: dict[str, Any]) -> dict[str, Any]:
     """Those in `additional_parameters`, and those that `_take_from_setup` takes."""
     options = {_option(name): value for name, value in (keys.get("additional_parameters") or {}).items()}
-    return options | _take_from_setup(keys)
+    options |= _take_from_setup(keys)
+    if gpus := re.fullmatch(r"gres[/:]gpu[:=]([^,]+)", str(options.get("tres-per-task"))):
+        del options["tres-per-task"]
+        options["gpus-per-task"] = gpus[1].replace("=", ":")
+    return options
 
 
 def _take_from_setup(keys: dict[str, Any]) -> dict[str, str]:
@@ -159,7 +164,7 @@ def _take_from_setup(keys: dict[str, Any]) -> dict[str, str]:
         name, value = found[1] or found[2], found[3].strip("\"'")
         option = _ALIASES.get(name, name)
         # Not `ntasks` or a range of nodes, which only make a job larger than its runs need.
-        is_ours = option in (*_NUMBERS, *_TEXTS, *_RESERVED, "clusters", "gpus", "signal", "time-min")
+        is_ours = option in (*_NUMBERS, *_TEXTS, *_RESERVED, *_ALSO_ACTED_ON)
         if not is_ours or (option == "nodes" and not value.isdecimal()):
             return found[0]
         options[option] = value
@@ -175,14 +180,15 @@ def _take_from_setup(keys: dict[str, Any]) -> dict[str, str]:
             header[number] = _IN_A_LINE.sub(take, given) + mark + comment
     if options:
         keys["setup"] = [line for line in header if not re.fullmatch("#SBATCH *(#.*)?", line)] + commands
-    return options
+    # In a header that was pasted from a script, `--array` was that script's way to sweep.
+    return {option: value for option, value in options.items() if option not in _RESERVED}
 
 
 def _set(keys: dict[str, Any], option: str, value: object) -> None:
     if value is None or value is False:  # it removes the option, whatever would set it
         keys["additional_parameters"][option] = None
     elif option in _RESERVED:
-        raise UsageError(f"setup and additional_parameters cannot set --{option}: {_RESERVED[option]}.")
+        raise UsageError(f"additional_parameters cannot set --{option}: {_RESERVED[option]}.")
     elif option in _NUMBERS:
         keys[_NUMBERS[option]] = value
     elif option in _TOTALS:
@@ -191,8 +197,6 @@ def _set(keys: dict[str, Any], option: str, value: object) -> None:
         keys[option.replace("-", "_")] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         if option == "mem":
             keys["mem_gb"] = None
-    elif option == "tres-per-task" and (gpus := re.fullmatch(r"gres[/:]gpu[:=]([^,]+)", str(value))):
-        keys["gpus_per_task"] = gpus[1].replace("=", ":")
     elif option == "exclusive":
         keys[option] = True if value in ("", "1", "exclusive") else value
     elif option == "signal":  # the supervisors take the notice, so only its time counts
