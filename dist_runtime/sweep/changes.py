@@ -46,19 +46,20 @@ def _check_known(text: str, key: str, output_dir: Path) -> None:
             yaml.safe_load((output_dir / ".hydra" / name).read_bytes())
             for name in ("config.yaml", "hydra.yaml")
         )
-        known = {*_keys(config), *hydra["hydra"]["runtime"]["choices"]}
+        known = {**dict(_items(config)), **hydra["hydra"]["runtime"]["choices"]}
     except (OSError, yaml.YAMLError, LookupError, TypeError):  # it has not started, or keeps no copy
         return
-    if key in known and _only_adds(text):
+    is_merged = isinstance(overrides.parse(text).value(), dict | list)
+    if _only_adds(text) and known.get(key) not in (None, "???") and not is_merged:
         raise UsageError(f"The run's config has {key} already. To change it, write --set {key}=VALUE.")
     if key not in known and not text.startswith("+"):
         guess = did_you_mean(key, known)
         raise UsageError(f"The run's config has no {key}. {guess}To add a key, write --set +{key}=VALUE.")
 
 
-def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+def _items(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in (
         node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
     ):
-        yield f"{prefix}{key}"
-        yield from _keys(value, f"{prefix}{key}.")
+        yield f"{prefix}{key}", value
+        yield from _items(value, f"{prefix}{key}.")

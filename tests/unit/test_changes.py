@@ -10,7 +10,7 @@ from dist_runtime.sweep.changes import changed
 @pytest.fixture
 def apply(tmp_path):
     (tmp_path / ".hydra").mkdir()
-    (tmp_path / ".hydra/config.yaml").write_text("{x: 1, y: 1}")
+    (tmp_path / ".hydra/config.yaml").write_text("{x: 1, y: 1, none: null, model: {a: 1}}")
     (tmp_path / ".hydra/hydra.yaml").write_text("hydra: {runtime: {choices: {}}}")
     return lambda before, change: changed(Run(0, before, "", "", {}, []), [change], tmp_path).overrides
 
@@ -24,6 +24,8 @@ def apply(tmp_path):
         (["+y=1"], "+y=2", ["+y=2"]),
         (["~x"], "x=2", ["x=2"]),
         (["x=1"], "+z=2", ["x=1", "+z=2"]),
+        ([], "+none=2", ["+none=2"]),
+        ([], "+model={b:2}", ["+model={b:2}"]),
         (["x=1"], "~x", ["~x"]),
         (["+y=1", "x=1"], "~y", ["x=1"]),
     ],
