@@ -17,9 +17,7 @@ class RungWatcher:
 
     def __init__(self, supervisor: link.Link) -> None:
         assignment = supervisor.assignment
-        self._search = (
-            None if assignment.run.changes else assignment.search
-        )  # else the user wants it to go on
+        self._search = None if assignment.run.has_completed_before else assignment.search
         self._rung, self._has_seen_metric = 0, False
 
     def follow(self, lines: Iterable[Line]) -> list[Reached]:

@@ -161,6 +161,7 @@ class Run(Struct, frozen=True, omit_defaults=True):
     check: ResumeCheck | None = None
     hydra_overrides: list[str] | None = None  # those of the command that extended the sweep with it
     changes: list[str] = []  # by `resume --set`, which `overrides` include
+    has_completed_before: bool = False  # those changes, so a search no longer stops it
     changed_in: int = 0  # the plan with the last of those. To have completed before that does not count
 
 

@@ -9,6 +9,7 @@ import yaml
 
 from dist_runtime.record import metrics
 from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.plan import Plan, Run
 from dist_runtime.record.search import Point, Search
 from dist_runtime.record.status import RunStatus, State
 from dist_runtime.system import files
@@ -28,13 +29,17 @@ class Trial:
 
 
 class Trials:
-    """Reads a search's trials. One that has completed is read only once."""
+    """Reads a search's trials. One that has completed is read again only after `resume --set`."""
 
     def __init__(self, record: SweepRecord, search: Search) -> None:
         self.record, self.search = record, search
         self._known: dict[int, Trial] = {}
+        self._changed: dict[int, Run] = {}
+        self._plans_read = {0}  # the first changes no run
 
     def read(self) -> list[Trial]:
+        with contextlib.suppress(OSError, files.DamagedRecord):
+            self._note_changes()
         for index in self.record.numbers("runs"):
             if index not in self._known or self._known[index].state != "completed":
                 with contextlib.suppress(OSError, files.DamagedRecord):  # `status` tells of it
@@ -60,11 +65,21 @@ class Trials:
         values = {trial.index: trial.value for trial in self.read()}
         return None if (index := best_of(self.search, values)) is None else self._known[index]
 
+    def _note_changes(self) -> None:
+        for number in sorted(set(self.record.numbers("plans")) - self._plans_read):
+            groups = files.read(self.record.plan_file(number), Plan).groups
+            for run in (run for group in groups for run in group.runs if run.changes):
+                self._changed[run.index] = run
+                self._known.pop(run.index, None)
+            self._plans_read.add(number)
+
     def _read(self, index: int) -> None:
         record, known = self.record.run(index), self._known.get(index)
         if (point := known.point if known else files.read_if_present(record.point_file, Point)) is None:
             return
         status = record.read_status()
+        if status and index in self._changed and status.plan < self._changed[index].changed_in:
+            status = None
         if status is None or status.state != "completed":
             self._known[index] = Trial(index, point, status.state if status else "pending", None, None)
             return

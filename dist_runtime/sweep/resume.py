@@ -99,7 +99,8 @@ def _with_changes(
     run = changes.changed(view.run, texts, sweep_state.record.output_dir(sweep, view.run, view.first_job_id))
     if view.state == "completed" and not any(each.can_resume for each in view.attempts):
         log.warning("Run #%d has no Checkpointer, so it begins again unless it resumes by itself", view.index)
-    return dataclasses.replace(view, run=replace(run, changed_in=plan))
+    has_completed = run.has_completed_before or view.state == "completed"
+    return dataclasses.replace(view, run=replace(run, changed_in=plan, has_completed_before=has_completed))
 
 
 def _refuse_unless_safe(sweep_state: SweepState, sweep: Sweep) -> None:

@@ -126,3 +126,20 @@ def test_another_sweeper_that_is_cut_short_is_not_shown_as_finished(project):
     assert "cut short" not in project.cli("wait", "whole").succeeds()
     assert "cut short: its sweeper ended after 2 runs" in project.cli("wait", "sweep").fails()
     assert "cut short" in project.cli("status", "sweep").succeeds()
+
+
+@pytest.mark.slow
+def test_failed_trials_that_resume_mends_are_still_stopped_early(project):
+    project.app(
+        """
+        for step in range(10 if HydraConfig.get().job.num == 0 else 10**6):
+            assert not cfg.broken
+            dist_runtime.log_metrics({"loss": HydraConfig.get().job.num}, step)
+            time.sleep(0.01)
+        """
+    )
+    keys = "n_trials=3 n_jobs=1 metric=loss sampler=random early_stopping.min_steps=3"
+    search(project, keys, "x=interval(0,1)", "+broken=true").fails()
+    assert project.states() == ["failed"] * 3
+    project.cli("resume", "--set", "broken=false").succeeds()
+    assert [run["stopped_early"] for run in project.runs()] == [False, True, True]

@@ -9,7 +9,7 @@ import yaml
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import FORMAT
+from dist_runtime.record.plan import FORMAT, Code, Group, Plan, Run
 from dist_runtime.record.status import RunStatus
 from dist_runtime.search import halving, space, tpe
 from dist_runtime.search.trials import Trial, Trials
@@ -155,3 +155,16 @@ def test_the_best_is_kept_current_and_a_completed_trial_is_read_once(tmp_path, m
         "best_trial": 2,
     }
     assert (read["status.json"], read["point.json"]) == (5, 5)
+
+
+def test_a_trial_that_is_trained_further_is_read_again(tmp_path):
+    record, search = SweepRecord(tmp_path), search_of("a=interval(0,1)")
+    trials = Trials(record, search)
+    files.write(record.run(0).point_file, space.by_number(search, 0))
+    record.run(0).write_status(RunStatus(FORMAT, "completed", 0, "7", "7", [], result=3))
+    assert trials.best().value == 3
+    run = Run(0, [], "", "", {}, [], changes=["steps=9"], changed_in=1)
+    record.add_plan(Plan(1, 0, Code([]), [Group({}, [run], search)]))
+    assert trials.best() is None
+    record.run(0).write_status(RunStatus(FORMAT, "completed", 1, "7", "8", [], result=1))
+    assert trials.best().value == 1
