@@ -30,6 +30,7 @@ class Life(Struct, frozen=True):
     cluster: str | None = None
     ended: float | None = None  # from then on it writes nothing more
     successor: str | None = None
+    only_fails: bool = False  # so no other job leaves its runs to this one
     restarts: int = 0  # of its job, before it
 
 

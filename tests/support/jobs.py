@@ -95,12 +95,18 @@ def make_context(folder, *, nodes=2, runs=1, **job):
     )
 
 
-def make_queue_context(folder, *, runs, slots, per_gpu=1, job_id="7_0", restarts=0, search=None, **job):
+def make_queue_context(
+    folder, *, runs, slots, per_gpu=1, job_id="7_0", restarts=0, search=None, share=None, **job
+):
     """One life of a job of array 7, which has two that share the runs."""
     context = make_context(folder, nodes=1, runs=runs, next_job=job_id, **job)
     task = replace(context.job.task, job_id=job_id, life=f"{job_id}-{restarts}", restarts=restarts)
     batch = structs.replace(
-        context.batch, slots=Slots(slots, per_gpu), queue=0, search=search, runs_per_job=-(-runs // 2)
+        context.batch,
+        slots=Slots(slots, per_gpu),
+        queue=0,
+        search=search,
+        runs_per_job=share or -(-runs // 2),
     )
     record = context.sweep_record
     if record.add_plan(Plan(0, 0, Code([]), [Group({}, batch.runs, search)])):

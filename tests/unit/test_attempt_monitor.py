@@ -4,6 +4,7 @@ import asyncio
 import signal
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -25,9 +26,9 @@ from dist_runtime.protocol.node_messages import (
     Notice,
     Start,
 )
-from dist_runtime.protocol.rank_messages import Exited, Finished
+from dist_runtime.protocol.rank_messages import Exited, Failed, Finished, Reached
 from dist_runtime.record.folder import RunRecord
-from dist_runtime.record.status import Steps
+from dist_runtime.record.status import Failure, Steps
 from dist_runtime.scheduler.interface import JobView
 from support.jobs import make_context
 
@@ -148,3 +149,20 @@ def test_an_exception_in_a_background_task_is_not_lost():
 
     with pytest.raises(OSError, match="Too many open files"):
         asyncio.run(tasks.run_guarded(wait_for_ever()))
+
+
+def test_a_rung_that_is_told_after_a_crash_does_not_hide_it(tmp_path, monkeypatch):
+    async def supervisor(channel, attempt):
+        for report in (
+            Failed(Failure("node0", "raised ValueError", "exception", 0)),
+            Reached(0, 3, 1.0),
+            Exited(1),
+        ):
+            channel.send(FromRank(0, report, attempt=attempt))
+        await next_of(channel, Clear)
+        channel.send(Cleared(is_clean=True, attempt=attempt))
+        await next_of(channel, Leave)
+
+    context = make_context(tmp_path, nodes=1)
+    monkeypatch.setattr(type(context), "rungs", Mock(decide=lambda *_: Mock(step=3, stops=True)))
+    assert [each.ended_by for each in converse(context, supervisor)] == ["crash"]

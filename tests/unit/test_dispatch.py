@@ -277,6 +277,28 @@ def test_a_job_in_which_every_run_fails_leaves_alone_the_runs_of_one_that_is_req
     assert (job.end(0, raises), job.controller.leave(), job.status(0).state) == ({}, 1, "pending")
 
 
+def test_two_jobs_in_which_every_run_fails_do_not_leave_the_rest_to_each_other(tmp_path):
+    jobs = [Job(tmp_path, runs=30, slots=1, job_id=job_id, share=10) for job_id in ("7_0", "7_1")]
+    for job, other in zip(jobs, ("j7_1", "j7_0"), strict=True):
+        job.sees(**{other: "RUNNING"})
+        job.fill()
+        while job.busy:
+            job.end(0, raises)
+    assert jobs[0].status(29).state == "failed"
+
+
+def test_a_node_that_is_lost_while_a_trial_stops_early_is_kept_off(tmp_path):
+    def stops_early_and_loses_its_node(state):
+        state.stopped_early_at = 5
+        state.lose("node0", "fell silent")
+
+    job = Job(tmp_path, slots=1)
+    job.fill()
+    job.end(0, stops_early_and_loses_its_node)
+    job.controller.leave()
+    assert (job.status(0).state, job.calls) == ("completed", [("carry_on", ["node0"], True)])
+
+
 def test_a_restarted_trial_that_loses_at_its_last_step_has_still_completed(tmp_path):
     def loses_and_finishes(state):
         state.stopped_early_at = 9
@@ -389,3 +411,13 @@ def test_a_cancelled_run_of_a_dead_job_is_cancelled_while_others_go_on(tmp_path,
     Job(tmp_path).fill()
     sweep.record.run(0).cancel(0)
     assert states(sweep, j7_0="FAILED", j7_1="RUNNING") == ["cancelled"] + ["pending"] * 5
+
+
+def test_a_record_that_cannot_be_read_for_a_while_is_not_taken_for_a_failure(tmp_path, sweep, monkeypatch):
+    job = Job(tmp_path)
+    job.fill()
+    job.end(0, finishes)
+    with monkeypatch.context() as patch:
+        patch.setattr(RunRecord, "read_status", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+        assert states(sweep)[0] == "pending"
+    assert states(sweep)[0] == "completed"

@@ -37,6 +37,8 @@ def test_a_timeout_is_requeued_while_the_saved_step_grows():
     assert "without saving a new step" in follows(*growing, growing[-1]).reason
     assert not goes_on(attempt("timeout"))
     assert goes_on(crash(saved=5), attempt("timeout", first=6))
+    assert goes_on(attempt("preemption", saved=5, life="7-0"), attempt("timeout", first=6, life="7-0"))
+    assert not goes_on(attempt("preemption", saved=5, life="7-0"), attempt("timeout", first=6, life="7-1"))
 
 
 def test_an_app_that_reports_nothing_is_told_of_should_stop():

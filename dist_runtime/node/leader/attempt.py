@@ -266,7 +266,8 @@ class AttemptMonitor:
                     state.job_deadline = time.monotonic()
                 state.signalled(number, host)
             case FromRank(report=Reached() as reached):
-                self._decisions.append(tasks.spawn(self._judge(reached)))
+                if state.cause is None:  # or a stop would hide the crash. A restart tells the rung again
+                    self._decisions.append(tasks.spawn(self._judge(reached)))
             case FromRank(rank=rank, report=report, step=step):
                 known = len(state.warnings)
                 state.hear(rank, host, report, step)

@@ -138,9 +138,13 @@ class QueueBacklog(Backlog):
 
     @functools.cached_property
     def _has_other_jobs(self) -> bool:
-        peers = self._context.job.peers()
+        # On record first, so that two jobs never leave the runs to each other.
+        self._life = replace(self._life, only_fails=True)
+        self._record.write(self._life)
+        lives = (life for name in self._queue.lives() if (life := self._queue.life(name).read()))
+        failing, peers = {life.job_id for life in lives if life.only_fails}, self._context.job.peers()
         live = {job_id: peer for job_id, peer in peers.items() if peer.is_pending or peer.is_running}
-        return any(job_id != self._life.job_id for job_id in self._of_this_queue(live))
+        return not failing.issuperset(self._of_this_queue(live))
 
     def _take_up(self, run: Run) -> StatusWriter | None:
         """The writer for a run that has been claimed, unless it has ended or is cancelled."""

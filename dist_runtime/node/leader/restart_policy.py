@@ -266,6 +266,11 @@ def _progress(attempts: list[Attempt]) -> list[bool]:
 def _in_last_job(attempts: list[Attempt]) -> range:
     """The numbers of the last attempt and of those that it restarted in place."""
     first = len(attempts) - 1
-    while first and attempts[first - 1].ended_by in ("crash", "hang"):
+    while first and _was_restarted_in_place(attempts[first - 1], attempts[first]):
         first -= 1
     return range(first, len(attempts))
+
+
+def _was_restarted_in_place(attempt: Attempt, following: Attempt) -> bool:
+    is_same_life = bool(attempt.life) and attempt.life == following.life  # a slot after a SIGTERM to a rank
+    return attempt.ended_by in ("crash", "hang") or (attempt.ended_by == "preemption" and is_same_life)

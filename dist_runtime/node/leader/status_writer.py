@@ -120,7 +120,8 @@ class StatusWriter:
         )
         failure = crowding.excuse_the_node(failure, self.attempts)
         # As SLURM ends a job, it kills supervisors on nodes that are sound.
-        has_evidence = ended_by in ("node_failure", "crash") and not state.may_be_cut_off
+        is_left_to_run = ended_by == "completed" and view.phase == "running" and not state.signals
+        has_evidence = (ended_by in ("node_failure", "crash") or is_left_to_run) and not state.may_be_cut_off
         lost = [loss.host for loss in state.lost if has_evidence]
         if failure is not None and failure.kind == "exception":
             self.write()  # to learn whether the sweep folder may be why

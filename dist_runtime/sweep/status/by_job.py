@@ -13,7 +13,7 @@ _HELD_BY_SLURM = re.compile("failed.requeued.held|JobHoldMaxRequeue")
 
 def with_its_job(view: RunState) -> RunState:
     """Give a queue's run the job by which to judge it: its own, another that may take it, or the last."""
-    queue = view.queue
+    queue = None if view.is_unread else view.queue
     if (
         queue is not None
         and queue.why_halted

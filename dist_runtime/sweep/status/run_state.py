@@ -25,6 +25,7 @@ class RunState:
     status: RunStatus | None = None
     metrics: Values = field(default_factory=dict)  # the latest of each
     is_damaged: bool = False
+    is_unread: bool = False  # the disk has refused its record this time, so nothing follows for it
     is_cancel_asked: bool = False
     is_held: bool = False  # by an accident that a release may get past
     is_stuck: bool = False  # its job has run before, and only a new one will run again

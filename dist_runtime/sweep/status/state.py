@@ -103,9 +103,8 @@ class SweepState:
         except files.DamagedRecord as error:
             return replace(view, reason=str(error), is_damaged=True)
         except OSError as error:
-            return replace(
-                view, reason=f"its record cannot be read just now: {error.strerror}", submission=None
-            )
+            reason = f"its record cannot be read just now: {error.strerror}"
+            return replace(view, reason=reason, submission=None, is_unread=True)
         latest = metrics.read_latest(record.metrics_file)
         view = replace(view, status=status, metrics=latest, is_cancel_asked=is_cancelled)
         if status is not None and status.plan == view.plan and status.handed_back_by is not None:
