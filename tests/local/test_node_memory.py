@@ -10,7 +10,7 @@ APP = """
     def on_step(step, _indices):
         steps.append(step)
         writers.wait_for_all()
-        kept = node_memory.of_this_rank().labels(str(rt.output_dir / "checkpoints"))
+        kept = node_memory.of_this_rank().labels()
         if (cfg.x, rt.attempt, rt.rank) == (0, 0, 1) and kept:
             report(step=step)
             os.kill(os.getpid(), signal.SIGKILL)
