@@ -68,8 +68,9 @@ def test_the_launcher_sees_the_record_through_stale_caches(own_cluster, tmp_path
     lab, project = own_cluster("--nodes", "1")
     project.app("return 5")
     # Only the login node's mount is replaced, so the node's writes go past its caches.
-    options = "attr_timeout=30,entry_timeout=30,negative_timeout=30"
-    options += ",nonempty" * ("libfuse.so.2" in lab.run("ldd", "/usr/bin/bindfs"))
+    if "libfuse.so.2" not in lab.run("ldd", "/usr/bin/bindfs"):
+        pytest.skip("a bindfs for FUSE 3 stops answering when it is mounted over its own source")
+    options = "nonempty,attr_timeout=30,entry_timeout=30,negative_timeout=30"
     lab.run("bindfs", "-o", options, str(tmp_path), str(tmp_path))
     project.sweep(NO_TORCH, "x=1,2").succeeds()
     assert project.values() == [5, 5]

@@ -8,6 +8,7 @@ import pickle
 import threading
 import traceback
 from dataclasses import dataclass, field
+from unittest import mock
 
 import cloudpickle
 
@@ -51,7 +52,9 @@ def run_ranks(count, folder, function):
     ]
     try:
         for rank, (_, end) in zip(ranks, pipes, strict=True):
-            rank.start()
+            # From Python 3.13 on, multiprocessing drops the exit handlers that a forked rank inherits.
+            with mock.patch.object(atexit, "_clear"):
+                rank.start()
             end.close()
         return [_ending(rank, pipe) for rank, (pipe, _) in zip(ranks, pipes, strict=True)]
     finally:
