@@ -5,10 +5,10 @@ import logging
 import multiprocessing
 import os
 import pickle
+import sys
 import threading
 import traceback
 from dataclasses import dataclass, field
-from unittest import mock
 
 import cloudpickle
 
@@ -52,9 +52,7 @@ def run_ranks(count, folder, function):
     ]
     try:
         for rank, (_, end) in zip(ranks, pipes, strict=True):
-            # From Python 3.13 on, multiprocessing drops the exit handlers that a forked rank inherits.
-            with mock.patch.object(atexit, "_clear"):
-                rank.start()
+            rank.start()
             end.close()
         return [_ending(rank, pipe) for rank, (pipe, _) in zip(ranks, pipes, strict=True)]
     finally:
@@ -83,6 +81,12 @@ def _ending(rank, pipe):
 def _rank(function, folder, env, pipe):
     import torch
 
+    from dist_runtime.rank import metric_log
+    from dist_runtime.rank.checkpoint import occupancy
+
+    if sys.version_info >= (3, 13):  # its multiprocessing drops the exit handlers of preloaded modules
+        atexit.register(metric_log._close)
+        atexit.register(occupancy.leave)
     os.chdir(folder)
     os.environ.update(env)
     torch.set_num_threads(1)
