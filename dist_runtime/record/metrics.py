@@ -76,6 +76,9 @@ def _without_repeats(own: list[Line], earlier: list[Line], resumption: Line | No
     The untrained model's score, say, would otherwise become the latest.
     """
     last_at = {name: line.at or 0 for line in earlier for name in line.values}
+    if not any(last_at.values()):  # so the whole history of an app that tells no steps is not copied
+        yield from (line for line in own if line.values)
+        return
     openings = {pair for line in earlier if line.at is None for pair in line.values.items()}
 
     def is_repeat(line: Line, name: str) -> bool:

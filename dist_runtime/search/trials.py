@@ -9,7 +9,7 @@ import yaml
 
 from dist_runtime.record import metrics
 from dist_runtime.record.folder import SweepRecord
-from dist_runtime.record.plan import Plan, Run
+from dist_runtime.record.plan import Plan
 from dist_runtime.record.search import Point, Search
 from dist_runtime.record.status import RunStatus, State
 from dist_runtime.system import files
@@ -34,7 +34,7 @@ class Trials:
     def __init__(self, record: SweepRecord, search: Search) -> None:
         self.record, self.search = record, search
         self._known: dict[int, Trial] = {}
-        self._changed: dict[int, Run] = {}
+        self._changed_in: dict[int, int] = {}  # by trial, the plan of its last change
         self._plans_read = {0}  # the first changes no run
 
     def read(self) -> list[Trial]:
@@ -69,7 +69,7 @@ class Trials:
         for number in sorted(set(self.record.numbers("plans")) - self._plans_read):
             groups = files.read(self.record.plan_file(number), Plan).groups
             for run in (run for group in groups for run in group.runs if run.changes):
-                self._changed[run.index] = run
+                self._changed_in[run.index] = run.changed_in
                 self._known.pop(run.index, None)
             self._plans_read.add(number)
 
@@ -78,7 +78,7 @@ class Trials:
         if (point := known.point if known else files.read_if_present(record.point_file, Point)) is None:
             return
         status = record.read_status()
-        if status and index in self._changed and status.plan < self._changed[index].changed_in:
+        if status and status.plan < self._changed_in.get(index, 0):
             status = None
         if status is None or status.state != "completed":
             self._known[index] = Trial(index, point, status.state if status else "pending", None, None)

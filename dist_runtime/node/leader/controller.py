@@ -80,8 +80,9 @@ class JobController:
 
     def close_attempt(self, writer: StatusWriter, state: AttemptState) -> bool:
         """Put an attempt's end on record. Returns whether its slot can take another."""
-        is_untroubled = (state.is_complete or state.stopped_early_at is not None) and not state.signals
-        view = JobView("running") if is_untroubled and not state.lost else self._view(state)
+        is_done = state.is_complete or state.stopped_early_at is not None
+        is_untroubled = is_done and not (state.signals or state.lost)
+        view = JobView("running") if is_untroubled else self._view(state)
         if self._is_taken():  # another life or job may have the run by now
             self._departure.steps.add("end")
             return False
