@@ -139,6 +139,11 @@ def test_without_snapshots_no_memory_is_taken(tmp_path, why):
     assert values_of(1, tmp_path, count) == [4]
 
 
+def test_the_first_save_gets_the_memory_for_the_second_in_the_background(tmp_path):
+    run_ranks(1, tmp_path, lambda: count(dies_at=1, every_steps=1))
+    assert [size > 0 for size in sizes(tmp_path)] == [True, True]
+
+
 def test_memory_is_given_back_when_the_app_needs_more(tmp_path):
     def grow(model):
         if model.bias.item() == 5:

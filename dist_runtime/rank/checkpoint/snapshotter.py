@@ -5,6 +5,7 @@ newest snapshot into a draft, and read that like any checkpoint. It is committed
 from it, so an attempt that fails before leaves the disk as it was.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -56,10 +57,12 @@ class Snapshotter:
         taken = self._state.take(self._state.compare(self._collective), has_random_state=True)
         if (held := self._hold(taken)) is None:
             return self._state.save_of(taken, self._collective, may_use_background=True)
-        save = saving.save_of(held, self._collective, in_background=True)
+        save, needs = saving.save_of(held, self._collective, in_background=True), host_buffer.needs_of(taken)
 
         def write(draft: Path) -> Written:
             self._mark_whole(held, label)
+            with contextlib.suppress(OSError):  # the other buffer, so that the next save does not wait for it
+                self._memory.reserve(needs)
             return save.write(draft)
 
         return replace(save, write=write)
