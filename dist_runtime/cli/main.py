@@ -133,7 +133,10 @@ def logs(words: tuple[str, ...], rank: int, follow: bool) -> None:
     By default that of the first to fail, or else of one that runs.
     """
     opened, views = _chosen(words)
-    log_files.show(opened, log_files.most_telling(views), rank, follow)
+    view = log_files.most_telling(views)
+    if len(views) > 1:
+        click.echo(f"Showing run {view.index}, of {len(views)}. For another, give its number.", err=True)
+    log_files.show(opened, view, rank, follow)
 
 
 @main.command()
@@ -176,7 +179,7 @@ def resume(
     opened = open_sweep(given.folder)
     sweep_state, submitter = opened.sweep_state, Submitter(opened.sweep_state, opened.sweep)
     known = override_keys(views := sweep_state.look(asking=False))
-    keys = {each: each.partition("=")[0].lstrip("+") for each in given.pairs}
+    keys = {each: overrides.key_of(each) for each in given.pairs}
     both = [key for key in keys.values() if key in known and is_launcher_key(key)]
     if changes and both and not both[0].startswith("hydra."):
         raise UsageError(

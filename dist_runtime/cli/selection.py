@@ -106,7 +106,7 @@ def choose(views: list[RunState], ranges: Sequence[range], pairs: Sequence[str] 
     chosen = [view for view in views if not ranges or any(view.index in each for each in ranges)]
     by_key = defaultdict(list)
     for pair in pairs:
-        by_key[pair.partition("=")[0].lstrip("+")].append(pair)
+        by_key[overrides.key_of(pair)].append(pair)
     for key, alternatives in by_key.items():
         chosen = _with_override(chosen, key, alternatives)
     return chosen

@@ -30,10 +30,12 @@ def main() -> NoReturn:
     """Preload, check the GPUs and serve the supervisor. A forked rank goes on from here."""
     config = files.decode(os.fsencode(sys.argv[1]), ForkServerConfig)
     processes.adopt_orphans()
-    problem = _preload(config)
+    if config.preload is not None:
+        preload.import_torch(config.import_root, config.code)
     if config.slots.count > 1:
-        config, slots_problem = slot_servers.serve(config)
-        problem = problem or slots_problem
+        config, problem = slot_servers.serve(config, _preload_modules)
+    else:
+        problem = _preload_modules(config)
     with socket.socket(fileno=config.control_fd) as control:
         link_fd = _ForkServer(control, config, problem).serve()
     os.close(config.register_fd)
@@ -59,12 +61,12 @@ def _become(module: str, argument: str) -> NoReturn:
     os.execv(sys.executable, [*flags, *processes.entry_arguments(module), argument])
 
 
-def _preload(config: ForkServerConfig) -> Failure | None:
+def _preload_modules(config: ForkServerConfig) -> Failure | None:
     if config.preload is None:
         return None
     environment = dict(os.environ)
     try:
-        preload.preload(config.preload, config.import_root, config.code)
+        preload.import_modules(config.preload, config.import_root)
     except StartupError as error:
         return Failure(socket.gethostname(), str(error), "setup")
     except preload.Unsafe as unsafe:

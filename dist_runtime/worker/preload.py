@@ -36,8 +36,8 @@ class Unsafe(Exception):
         self.module = module
 
 
-def preload(modules: list[str], import_root: str | None, code: Code) -> None:
-    """Import torch and these modules. Raises Unsafe for one that would break a forked rank."""
+def import_torch(import_root: str | None, code: Code) -> None:
+    """Import what every rank needs. `import_modules` must follow."""
     gc.disable()
     for name in _ALWAYS:
         importlib.import_module(name)
@@ -48,12 +48,22 @@ def preload(modules: list[str], import_root: str | None, code: Code) -> None:
     frozen_code.import_from(code)
     if import_root is None or not os.path.exists(f"{import_root}/hydra_plugins"):
         hydra_plugins.scan()
+
+
+def import_modules(modules: list[str], import_root: str | None) -> None:
+    """Import the user's choice of modules.
+
+    Raises Unsafe for one that would break a forked rank. After a StartupError it may be called again.
+    """
+    importlib.invalidate_caches()
     path = sys.path.copy()
     sys.path[:0] = filter(None, [import_root])
-    for name in modules:
-        _import_checked(name)
-    fast_exit.note_installed_libraries()
-    sys.path[:] = [entry for entry in sys.path if entry != import_root or entry in path]
+    try:
+        for name in modules:
+            _import_checked(name)
+        fast_exit.note_installed_libraries()
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry != import_root or entry in path]
     gc.freeze()  # a collection in a rank would touch these objects, and so copy their pages
     gc.enable()
 

@@ -6,8 +6,10 @@ without touching the others.
 
 import contextlib
 import os
+import select
 import signal
 import socket
+from collections.abc import Callable
 
 import psutil
 from msgspec.structs import replace
@@ -19,15 +21,25 @@ from dist_runtime.record.status import Failure
 from dist_runtime.system import numa, processes
 
 
-def serve(config: ForkServerConfig) -> tuple[ForkServerConfig, Failure | None]:
+def serve(
+    config: ForkServerConfig, preload: Callable[[ForkServerConfig], Failure | None]
+) -> tuple[ForkServerConfig, Failure | None]:
     """Fork a server whenever the supervisor asks for one.
 
-    It returns only there, with that server's config, and with what keeps it from having its slot.
+    It returns only there, with that server's config, and with what keeps it from starting ranks.
+    A failed `preload` is tried again for each server, or one passing error would fail all the job's runs.
     """
     servers: dict[int, int] = {}  # process ids, by slot
+    problem = preload(config)
     signal.signal(signal.SIGCHLD, lambda *_: _kill_orphans(servers))
     with socket.socket(fileno=config.control_fd) as control:
         while True:
+            if problem:
+                select.select([control], [], [])  # left unread, since `preload` may start this program anew
+                with processes.handling(
+                    [signal.SIGCHLD], lambda *_: None
+                ):  # an import's children are no orphans
+                    problem = preload(config)
             slot, control_fd = _next_request(control)
             with processes.signal_mask(signal.SIG_BLOCK, [signal.SIGCHLD]):
                 if slot in servers:
@@ -45,7 +57,7 @@ def serve(config: ForkServerConfig) -> tuple[ForkServerConfig, Failure | None]:
         gpus = config.slots.gpus(config.layout)
         what = f"has fewer than the job's {gpus} GPUs in CUDA_VISIBLE_DEVICES. Check hydra.launcher.setup."
         return own, Failure(socket.gethostname(), what, "setup")
-    return own, None
+    return own, problem
 
 
 def _next_request(control: socket.socket) -> tuple[int, int]:

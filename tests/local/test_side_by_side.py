@@ -38,6 +38,7 @@ def test_a_free_slot_takes_the_next_run_and_trouble_in_one_leaves_the_other_alon
     assert ("2 runs at once" in output, "this is" in output) == (True, False)
     assert [len(run["attempts"]) for run in project.runs()] == [1, 3, 1, 1]
     assert project.cli("logs", "2").succeeds().count("this is") == 1
+    assert "Showing run 2, of 2" in project.cli("logs", "x=2,3").succeeds()
     project.write("go-1", "")
     project.cli("resume").succeeds()
     assert [run["result"] for run in project.runs()] == [0, 1, 2, 3]
@@ -73,3 +74,18 @@ def test_a_notice_and_ctrl_c_save_all_the_runs(project):
     ] * 2
     assert [run["result"] for run in runs] == [True, True]
     project.assert_no_process_left()
+
+
+def test_a_preload_that_fails_for_a_while_fails_only_the_runs_of_that_while(project):
+    project.write(
+        "flaky.py",
+        """
+        import os
+        with open(os.environ["TEST_PROJECT"] + "/tries", "a") as tries:
+            tries.write("x")
+            assert tries.tell() > 3
+        """,
+    )
+    project.app("return 'flaky' in sys.modules")
+    assert "cannot import flaky" in project.sweep("runs_at_once=2 preload=[flaky]", "x=range(6)").fails()
+    assert [run["result"] for run in project.runs()] == [None, None, True, True, True, True]
