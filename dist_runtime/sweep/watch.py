@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from dist_runtime.errors import UsageError
 from dist_runtime.sweep.holds import Releaser
 from dist_runtime.sweep.status import best, display
 from dist_runtime.sweep.status.events import MANY_RUNS, EventLog
@@ -95,6 +96,7 @@ class _Pace:
         self._submitter = submitter
         self._tried = time.monotonic() if submitter.held_by else -float("inf")
         self._most_queued = self._queued_when_tried = 0
+        self._refusal = ""
 
     def feed_if_room(self, views: list[RunState]) -> None:
         queued = len({view.job_id for view in views if view.is_live and view.job_id})
@@ -104,5 +106,15 @@ class _Pace:
         room, waited_s = self._most_queued - queued, time.monotonic() - self._tried
         pause_s = _FEED_AFTER_AN_END_S if queued != self._queued_when_tried else _FEED_AGAIN_S
         if waited_s > (pause_s if room else _FEED_EVERY_S):
-            self._submitter.feed(max(room, 1) if self._submitter.held_by else sys.maxsize)
+            try:
+                self._submitter.feed(max(room, 1) if self._submitter.held_by else sys.maxsize)
+            except UsageError as refusal:  # a drained partition, say, may be back before the last job ends
+                if not queued:
+                    raise
+                self._warn_once(str(refusal))
             self._tried, self._queued_when_tried = time.monotonic(), queued
+
+    def _warn_once(self, refusal: str) -> None:
+        if refusal != self._refusal:
+            log.warning("The remaining runs are not submitted, and will be tried again. %s", refusal)
+        self._refusal = refusal

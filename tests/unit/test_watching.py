@@ -3,13 +3,16 @@
 import errno
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import FORMAT
 from dist_runtime.record.status import Attempt, RunStatus
 from dist_runtime.scheduler import backends, slurm
 from dist_runtime.scheduler.interface import Queued
+from dist_runtime.sweep import watch
 from dist_runtime.sweep.holds import Releaser
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.state import SweepState
@@ -104,3 +107,16 @@ def test_slurm_is_asked_at_most_every_10_s(monkeypatch):
             scheduler.look({})
         scheduler.pause()
     assert 3 < len(asked) <= 6
+
+
+def test_a_refused_submission_ends_the_watch_only_once_no_job_is_left(monkeypatch, caplog):
+    monkeypatch.setattr(watch, "time", clock := FakeClock())
+    submitter = Mock(held_by="", feed=Mock(side_effect=UsageError("The partition is drained")))
+    held_back, running = Mock(job_id=None), Mock(job_id="7_0", is_unsubmitted=False)
+    pace = watch._Pace(submitter)
+    for _ in range(3):
+        pace.feed_if_room([running, held_back])
+        clock.sleep(100)
+    assert (submitter.feed.call_count, caplog.text.count("drained")) == (3, 1)
+    with pytest.raises(UsageError, match="drained"):
+        pace.feed_if_room([held_back])
