@@ -164,3 +164,10 @@ def test_only_the_variables_that_no_key_beats_serve():
     env = {f"SBATCH_{name}": value for name, value in names.items()}
     serving = sbatch_options.variables_that_serve({"account": "lab", "timeout_min": 15, "name": "app"}, env)
     assert serving == ["SBATCH_EXPORT", "SBATCH_JOB_NAME", "SBATCH_PARTITION"]
+
+
+@pytest.mark.parametrize("arguments", [["--ntasks=8"], ["--label", "-n", "8"], ["-N1"], ["--nodes", "3"]])
+def test_counts_in_srun_args_must_be_the_layouts(arguments):
+    with pytest.raises(UsageError, match="where the layout needs 2"):
+        request(nodes=2, srun_args=arguments)
+    assert request(nodes=2, srun_args=["-n2", "--nodes=2", "nice", "-n", "5"])[0].tasks == 2

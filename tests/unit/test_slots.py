@@ -39,6 +39,7 @@ def directives(keys, tmp_path):
             {"gpus_per_task": 1, "tasks_per_node": 2, "cpus_per_task": 2},
             {"gpus-per-node": 8, "cpus-per-task": 16},
         ),
+        ({"gres": "gpu:1,gpumem:10G", "runs_per_gpu": 2}, {"gres": "gpu:2,gpumem:20G"}),
         ({"mem_per_cpu": "1G", "ranks_per_node": 2}, {"mem-per-cpu": "1G", "ntasks-per-node": 8}),
     ],
 )

@@ -1,7 +1,6 @@
 """The runs that a job claims from the queue which it shares with other jobs."""
 
 import contextlib
-import functools
 import logging
 import math
 import time
@@ -38,6 +37,7 @@ class QueueBacklog(Backlog):
         self._searcher = Searcher(context, batch.search, group.runs) if batch.search else None
         self._unready: Run | None = None  # claimed, before the disk refused what had to follow
         self._asked_at = -math.inf
+        self._is_relieved: bool | None = None  # asked only once
         super().__init__(context, may_write)
 
     def open(self) -> None:
@@ -134,10 +134,14 @@ class QueueBacklog(Backlog):
         if any(map(_has_got_under_way, self._all)):
             return False
         failures = sum(writer.status.state == "failed" for writer in self._all)
-        return failures >= max(_LEAST_FAILURES, self._context.batch.runs_per_job) and self._has_other_jobs
+        if failures < max(_LEAST_FAILURES, self._context.batch.runs_per_job):
+            return False
+        if self._is_relieved is None:
+            self._is_relieved = self._ask_for_relief()
+        return self._is_relieved
 
-    @functools.cached_property
-    def _has_other_jobs(self) -> bool:
+    def _ask_for_relief(self) -> bool:
+        """Put on record that this life only fails. Returns whether the queue has a live job that does not."""
         # On record first, so that two jobs never leave the runs to each other.
         self._life = replace(self._life, only_fails=True)
         self._record.write(self._life)

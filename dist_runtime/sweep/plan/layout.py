@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Layout
+from dist_runtime.sweep.plan.sbatch_options import gpu_entries
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.system.words import count_of
 
@@ -80,14 +81,11 @@ def describe(layout: Layout) -> str:
 
 def gres_gpus(gres: str | None) -> int:
     """The GPUs per node in a `gres` such as `gpu:a100:4,nvme:1`."""
-    entries = [entry.strip().removeprefix("gres/").removeprefix("gres:") for entry in (gres or "").split(",")]
     total = 0
-    for entry in entries:
-        if entry.partition(":")[0] == "gpu":
-            match = re.fullmatch(r"gpu(?::(?![-\d]+$)[^:]+)?(?::(\d+))?", entry)
-            if match is None:
-                raise UsageError(f"hydra.launcher.gres={gres} is no GPU request. Write gpu:N or gpu:TYPE:N.")
-            total += int(match[1] or 1)
+    for entry in gpu_entries(gres):
+        if (match := re.fullmatch(r"gpu(?::(?![-\d]+$)[^:]+)?(?::(\d+))?", entry)) is None:
+            raise UsageError(f"hydra.launcher.gres={gres} is no GPU request. Write gpu:N or gpu:TYPE:N.")
+        total += int(match[1] or 1)
     return total
 
 

@@ -54,7 +54,6 @@ _DEFAULTS = {"SBATCH_TIMELIMIT": "timeout_min", "SBATCH_JOB_NAME": "name"}  # of
 # The others would undo the sweep's array or its notice.
 _NEVER_FOR_SBATCH = (*_DEFAULTS, "SBATCH_SIGNAL", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
 _IN_A_LINE = re.compile(r""" +(?:--([\w-]+)[= ]|-(\w) *)("[^"]*"|'[^']*'|[^\s-]\S*)""")
-_GPU_GRES = re.compile(r"\bgpu\b")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
@@ -129,6 +128,12 @@ def minutes(time: object) -> object:
     if match[1] is None and match[4] is None:
         return math.ceil(first + second / 60)
     return math.ceil((days * 24 + first) * 60 + second + third / 60)
+
+
+def gpu_entries(gres: object) -> list[str]:
+    """The entries of a `gres` that ask for whole GPUs, without their prefix."""
+    entries = (each.strip().removeprefix("gres/").removeprefix("gres:") for each in str(gres).split(","))
+    return [entry for entry in entries if entry.partition(":")[0] == "gpu"]
 
 
 def _option(name: object) -> str:
@@ -217,10 +222,10 @@ def _per_node(option: str, value: object, nodes: object) -> str:
 
 def _goes_with_the_gpus(keys: Mapping[str, Any], option: str, value: str) -> bool:
     """Whether a variable's option neither asks for GPUs again, nor needs some where there are none."""
-    has_gpus = any(map(keys.get, _GPU_KEYS)) or _GPU_GRES.search(str(keys.get("gres"))) is not None
+    has_gpus = any(map(keys.get, _GPU_KEYS)) or bool(gpu_entries(keys.get("gres")))
     if option.endswith("per-gpu"):
         return has_gpus
-    asks_for_gpus = option.startswith("gpus") or (option == "gres" and _GPU_GRES.search(value))
+    asks_for_gpus = option.startswith("gpus") or (option == "gres" and gpu_entries(value))
     return not (asks_for_gpus and (has_gpus or keys.get("gpus_per_node") == 0))
 
 

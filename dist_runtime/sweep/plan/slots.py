@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Layout, Slots
 from dist_runtime.sweep.plan.layout import MAX_RANKS_PER_NODE, PART_OF_A_GPU, in_one_task
+from dist_runtime.sweep.plan.sbatch_options import gpu_entries
 from dist_runtime.sweep.plan.settings import Settings
 from dist_runtime.sweep.plan.validation import master_ports
 from dist_runtime.system.words import count_of
@@ -164,7 +165,7 @@ def _times(amount: str | None, times: int) -> str | None:
 
 
 def _gres_times(entry: str, slots: Slots) -> str:
-    is_gpu = re.match(r"(gres[/:])?gpu(:|$)", entry.strip()) is not None
+    is_gpu = bool(gpu_entries(entry))
     if entry.strip().startswith("gpumem"):  # sites that have it mean it per GPU
         return _times(entry, slots.per_gpu) or entry
     times = slots.shares if is_gpu else slots.count

@@ -1,5 +1,6 @@
 """Launcher keys as a request to SLURM, by pure functions."""
 
+import itertools
 import os
 import re
 import shlex
@@ -23,6 +24,7 @@ _AS_GIVEN = (
     "mail_user", "mail_type", "dependency", "exclusive",
 )  # fmt: skip
 _ONE_SLOT = Slots()
+_SRUN_COUNT = re.compile(r"(?:^| )(-[nN]|--ntasks|--nodes)[= ]?(\d{1,9})(?= |$)")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ def make_request(
         raise UsageError(
             f"hydra.launcher.use_srun=false can start only one task, not {layout.tasks}. Set it to true."
         )
+    if settings.use_srun:
+        _check_srun_args(settings.srun_args or [], layout)
     directives = {"chdir": place.cwd, **_directives(settings, layout, gpus)}
     if count > 1:
         directives["array"] = f"0-{count - 1}%{min(count, at_once)}"
@@ -103,6 +107,20 @@ def log_folder(submitit_folder: str, sweep_dir: Path, cwd: Path) -> LogFolder:
             "without a backslash or %t."
         )
     return LogFolder(base, "/".join(parts))
+
+
+def _check_srun_args(arguments: list[str], layout: Layout) -> None:
+    """Refuse a count of tasks or nodes that would start other supervisors than the run waits for."""
+    own = itertools.takewhile(lambda word: word.startswith("-") or word.isdecimal(), arguments)
+    for option, count in _SRUN_COUNT.findall(" ".join(own)):  # the rest may be a wrapper's, like `nice -n 5`
+        key, ours = (
+            ("nodes", layout.nodes) if option in ("-N", "--nodes") else ("tasks_per_node", layout.tasks)
+        )
+        if int(count) != ours:
+            raise UsageError(
+                f"hydra.launcher.srun_args has {option} {count}, where the layout needs {ours}. Take it out, "
+                f"and set hydra.launcher.{key}."
+            )
 
 
 def _directives(settings: Settings, layout: Layout, gpus_per_node: int) -> Directives:
