@@ -180,6 +180,7 @@ LIGHTNING_CALLBACK = [
         "passing on what the Trainer logs",
         ("metrics",),
     ),
+    Internal("lightning.pytorch.loops.fit_loop", "_FitLoop.setup_data", "resuming with reloaded loaders"),
     Internal("lightning.pytorch.loops.fetchers", "_DataFetcher.reset", "resuming at a batch"),
     Internal(
         "lightning.pytorch.strategies.strategy",

@@ -18,8 +18,26 @@ class Feed:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._at_setup: dict[str, Any] | None = None  # the epoch and random state that made the loaders
         self._at_start: randomness.State = {}
+        self._at_first_fetch: randomness.State | None = None
         self._is_first_iter = True
+
+    def around_setup(self, set_up: Callable[[], None], saved: dict[str, Any] | None) -> None:
+        """Have Lightning make the loaders if that is due. With `saved`, as they were last made before it."""
+        loop, devices = self._trainer.fit_loop, [self._trainer.strategy.root_device]
+        counts, fetcher = loop.epoch_progress.current, self._fetcher
+        epoch = counts.completed
+        if fetcher is None and (earlier := (saved or {}).get("at_setup")):
+            counts.completed = earlier["epoch"]
+            randomness.apply(earlier["random"], devices)
+        before = {"epoch": counts.completed, "random": randomness.capture(devices)}
+        try:
+            set_up()
+        finally:
+            counts.completed = epoch
+        if self._fetcher is not fetcher:
+            self._at_setup = before
 
     def note_new_loaders(self) -> None:
         """Note the random state, as Lightning is about to call `iter` on its loaders."""
@@ -30,11 +48,14 @@ class Feed:
         start(fetcher)
         if fetcher.combined_loader._iterator is not iterator:
             self._at_start, self._is_first_iter = before, False
+        self._at_first_fetch = self._random_state()  # a sampler draws its seed only then
 
     def capture(self) -> dict[str, Any]:
         can_jump = all(loaders.is_stateful(each) and _sharded_sampler(each) is None for each in self._loaders)
         return {
+            "at_setup": self._at_setup,
             "at_start": self._at_start,
+            "at_first_fetch": self._at_first_fetch,
             "is_first_iter": self._is_first_iter,
             "loaders": list(map(loaders.capture, self._loaders)) if can_jump else None,
             # Of a loader with no length, Lightning has read ahead.
@@ -46,6 +67,7 @@ class Feed:
 
     def apply(self, saved: dict[str, Any]) -> None:
         self._at_start, self._is_first_iter = saved["at_start"], saved["is_first_iter"]
+        self._at_first_fetch = saved.get("at_first_fetch")
         with progress.own.busy():
             self._read_up_to(saved["fetched"]) if saved["loaders"] is None else self._jump(saved)
             if saved["validation_has_workers"]:
@@ -68,6 +90,8 @@ class Feed:
                 loader._iterator = None  # only the iter() that starts the workers draws a seed for them
         self._set_random_state(self._at_start)
         iter(fetcher)
+        if self._at_first_fetch is not None:
+            self._set_random_state(self._at_first_fetch)
         # Lightning's fetcher for `training_step(dataloader_iter)` counts only what its wrapper reads.
         source = getattr(fetcher, "iterator_wrapper", fetcher)
         loaders.fast_forward(source, fetched, count=lambda: fetcher.fetched)

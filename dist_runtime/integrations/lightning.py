@@ -20,6 +20,7 @@ import torch
 from dist_runtime.compat import guards, internals, lightning, sigterm
 from dist_runtime.integrations import _callback, _lightning_logs, _versions
 from dist_runtime.integrations._lightning_data import Feed
+from dist_runtime.integrations._lightning_module import ModuleState
 from dist_runtime.protocol import progress
 from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint import integrity, metric_sums, serialisation, tracing
@@ -75,6 +76,7 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
     def on_fit_start(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None:
             self._fit.note_settings(trainer.ckpt_path)
+            self._fit.module_state = ModuleState(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None and self._fit.loop.resumption is not None:
@@ -128,6 +130,7 @@ class _Fit:
         self._trainer, self._callback, self._feed = trainer, callback, Feed(trainer)
         self.loop = _callback.FrameworkLoop(callback, self, trainer.strategy.root_device)
         self.manager = self.loop.manager
+        self.module_state: ModuleState  # from on_fit_start
         self._epoch: int | None = None  # of the last batch
         self._sums: dict[str, dict[str, Any]] = {}  # restored, for values that have yet to be logged again
         self._batches, self._accumulation = 0, trainer.accumulate_grad_batches
@@ -139,6 +142,7 @@ class _Fit:
         for owner, name, around in (
             (trainer._signal_connector, "register_signal_handlers", sigterm.keeping_sigterm),
             (trainer.strategy, "load_checkpoint", self._load),
+            (loop, "setup_data", self._set_up_data),
             (loop, "_load_combined_loader_states", self._before_first_iter),
             (loop.epoch_loop, "on_run_start", self._feed.around_epoch_start),
             (loop.epoch_loop, "advance", self._before_batch),
@@ -206,6 +210,12 @@ class _Fit:
         _callback.pass_on(metrics, self._trainer.global_step)
         to_loggers(metrics, *args, **kwargs)
 
+    def _set_up_data(self, set_up: Callable[[], None]) -> None:
+        trainer = self._trainer
+        is_first_of_many = trainer.reload_dataloaders_every_n_epochs and trainer.train_dataloader is None
+        saved = self._load_own() if is_first_of_many else None
+        self._feed.around_setup(set_up, saved and saved["feed"])
+
     def _before_first_iter(self, load_rank_0s_states: Callable[[], None]) -> None:
         if self._own_file() is None:
             load_rank_0s_states()
@@ -237,16 +247,14 @@ class _Fit:
         return math.ceil(last) if math.isfinite(last) else None
 
     def _take_up(self) -> None:
-        trainer, path = self._trainer, self._own_file()
-        if path is None:
+        trainer, saved = self._trainer, self._load_own()
+        if saved is None:
             if trainer.ckpt_path and Path(trainer.ckpt_path).name == _FILE and trainer.is_global_zero:
                 warnings.warn(
                     f"{trainer.ckpt_path} is from other ranks: this epoch's batches start again. "
                     "For an exact resume, keep the number of ranks."
                 )
             return
-        with path.open("rb") as file:
-            saved = serialisation.load(file, [trainer.strategy.root_device])
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         # While these count as restarting, they skip a validation and a step of ReduceLROnPlateau.
         for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
@@ -254,13 +262,21 @@ class _Fit:
                 loop.on_iteration_done()
             else:  # Lightning 2.4
                 loop._restarting = False
+        _start_weight_averaging(trainer)
+        trainer.should_stop = saved.get("should_stop", False)  # it waits for min_epochs
         trainer.callback_metrics.update(saved["metrics"])
         trainer.accumulate_grad_batches = saved["accumulation"] or trainer.accumulate_grad_batches
         # Only now, after the app's on_train_start, where projects reset their metrics.
-        metric_sums.apply(dict(self.model.named_modules()), saved.get("torchmetrics", {}))
+        self.module_state.apply(saved)
         _lightning_logs.apply_csv(trainer, saved.get("csv", {}))
         self._sums = saved.get("sums", {})
         self._feed.apply(saved["feed"])
+
+    def _load_own(self) -> dict[str, Any] | None:
+        if (path := self._own_file()) is None:
+            return None
+        with path.open("rb") as file:
+            return dict(serialisation.load(file, [self._trainer.strategy.root_device]))
 
     def _own_file(self) -> Path | None:
         """This rank's part of the checkpoint that `fit` was given, if these ranks saved it through us."""
@@ -281,12 +297,24 @@ class _Fit:
         own = {
             "metrics": dict(trainer.callback_metrics),
             "accumulation": None if accumulation == self._accumulation else accumulation,
-            "torchmetrics": metric_sums.capture(dict(self.model.named_modules())),
+            "should_stop": trainer.should_stop,
+            **self.module_state.capture(),
             "csv": _lightning_logs.capture_csv(trainer),
             "sums": self._sums | _lightning_logs.capture_sums(trainer),
             "feed": self._feed.capture(),
         }
         torch.save(own, draft / rank_file(self.manager.collective.rank))
+
+
+def _start_weight_averaging(trainer: Any) -> None:
+    """StochasticWeightAveraging sets itself up as an epoch starts, which a resumed epoch does not."""
+    for callback in trainer.callbacks:
+        if any(kind.__name__ == "StochasticWeightAveraging" for kind in type(callback).__mro__):
+            groups = trainer.optimizers[0].param_groups
+            rates = [group["lr"] for group in groups]
+            callback.on_train_epoch_start(trainer, trainer.lightning_module)
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
 
 
 @contextlib.contextmanager

@@ -20,11 +20,14 @@ from dist_runtime.compat import guards, internals
 from dist_runtime.errors import StartupError
 from dist_runtime.integrations import _callback
 from dist_runtime.protocol import placement, progress
-from dist_runtime.rank.checkpoint import integrity, tracing
+from dist_runtime.rank import warnings
+from dist_runtime.rank.checkpoint import integrity, randomness, serialisation, tracing
+from dist_runtime.rank.checkpoint.saving import rank_file
 
 try:
     import transformers
     from transformers import TrainerCallback
+    from transformers.trainer_callback import ExportableState
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"ResumeCallback needs Transformers ({error}): pip install 'transformers[torch]'", name=error.name
@@ -44,18 +47,21 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
 
     def latest(self) -> str | None:
         """The newest whole checkpoint. In a run that has yet to save, that of `start_from`, or None."""
+        # Here, since a callback that is added to a finished Trainer gets no on_init_end.
+        _keep_the_epoch_when_skipping()
+        _note_settings_when_loading()
         checkpoint = self._latest()
         return (
             str(checkpoint / f"checkpoint-{integrity.read_manifest(checkpoint).step}") if checkpoint else None
         )
 
     def on_init_end(self, args: Any, *_: object, **__: object) -> None:
-        guards.check(internals.SAVE_CHECKPOINT)
         _keep_the_epoch_when_skipping()
         args.restore_callback_states_from_checkpoint = True  # or early stopping would count from 0 again
         _note_settings_when_loading()
 
     def on_train_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
+        guards.check(internals.SAVE_CHECKPOINT)
         if args.world_size != (ranks := placement.detect(os.environ).world_size):
             raise StartupError(
                 f"The Trainer sees {args.world_size} of this run's {ranks} ranks, so each would train a copy "
@@ -65,15 +71,20 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
         if state.global_step:
             args.eval_on_start = False  # it would count for early stopping and the best model
         trainer = _calling_trainer(args)
-        self._loop = _callback.FrameworkLoop(self, _Train(trainer), args.device)
+        _warn_of_what_does_not_resume(trainer)
+        self._train = _Train(trainer)
+        self._loop = _callback.FrameworkLoop(self, self._train, args.device)
         self._loop.resumption, self._resumption = self._resumption or _resume(self, trainer, None), None
 
     def on_step_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
         self._loop.boundary(state.global_step)
         self._loop.manager.expect(state.max_steps)
 
-    # The Trainer restores the random state before an epoch's first batch is read, and after any other.
-    on_epoch_begin = on_step_begin
+    def on_epoch_begin(self, args: object, state: Any, *_: object, **__: object) -> None:
+        resumption = self._loop.resumption
+        self._train.begin_epoch(resumption.checkpoint if resumption else None)
+        # The Trainer restores the random state before an epoch's first batch is read, and after any other.
+        self.on_step_begin(args, state)
 
     def on_log(
         self, args: object, state: Any, *_: object, logs: dict[str, Any] | None = None, **__: object
@@ -96,6 +107,7 @@ class _Train:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._at_epoch_start: randomness.State | None = None
 
     @property
     def model(self) -> torch.nn.Module:
@@ -111,12 +123,47 @@ class _Train:
         }
         return tracing.Observation(state, math.ceil(trainer.state.epoch) - 1)
 
+    def begin_epoch(self, resumed_from: Path | None) -> None:
+        """Note the random state, or in a resumed epoch put it back. `group_by_length` shuffles by it."""
+        args = self._trainer.args
+        path = resumed_from / rank_file(args.process_index) if resumed_from else None
+        if self._at_epoch_start is None and path is not None and path.exists():  # not if from fewer ranks
+            with path.open("rb") as file:
+                randomness.apply(serialisation.load(file, [args.device])["at_epoch_start"])
+        self._at_epoch_start = randomness.capture()
+
     def write(self, draft: Path) -> None:
         trainer = self._trainer
         # With a save strategy, the Trainer would take this folder for the home of its best model.
         for_us = {"save_strategy": "no", "save_only_model": False, "push_to_hub": False}
         with _changed(trainer.args, output_dir=str(draft), **for_us):
             trainer._save_checkpoint(trainer.model_wrapped, trial=None)
+        torch.save({"at_epoch_start": self._at_epoch_start}, draft / rank_file(trainer.args.process_index))
+
+
+def _warn_of_what_does_not_resume(trainer: Any) -> None:
+    args = trainer.args
+    if args.dataloader_persistent_workers and args.dataloader_num_workers:
+        warnings.warn(
+            "With dataloader_persistent_workers, an interrupted run draws other random numbers than an "
+            "unbroken one. Turn it off for an exact resume."
+        )
+    for callback in trainer.callback_handler.callbacks:
+        if not isinstance(callback, ExportableState):
+            continue
+        name = type(callback).__name__
+        if not args.restore_callback_states_from_checkpoint:
+            warnings.warn(
+                f"{name} will start afresh after an interruption. Pass ResumeCallback in the Trainer's "
+                "callbacks, and not to add_callback()."
+            )
+        try:
+            inspect.signature(type(callback)).bind(**callback.state().get("args", {}))
+        except TypeError as error:
+            warnings.warn(
+                f"This run cannot resume, since the Trainer makes {name} anew from its state()['args']: "
+                f"{error}. Have its state() return the arguments of its __init__."
+            )
 
 
 @functools.cache

@@ -80,6 +80,24 @@ def a_forgotten_latest_is_warned_of(support):
     assert ["has not asked for its latest()" in text for text in told] == [True]
 
 
+def what_transformers_cannot_resume_is_warned_of(support):
+    from transformers import EarlyStoppingCallback
+
+    class Patient(EarlyStoppingCallback):
+        def __init__(self):
+            super().__init__(100)
+
+    told = []
+    arguments = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True, "num_train_epochs": 1}
+    arguments |= {"metric_for_best_model": "loss", "load_best_model_at_end": True, "save_strategy": "epoch"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(warnings, "warn", told.append)
+        patch.setattr(support.ResumeCallback, "on_init_end", lambda *_, **__: None)  # as with add_callback()
+        support.train(directory="warned", arguments=arguments, callbacks=[Patient()])
+    for text, words in zip(told, ["persistent_workers", "add_callback", "makes Patient anew"], strict=True):
+        assert words in text
+
+
 def lightnings_metrics_and_logs_are_those_of_an_unbroken_run(support):
     import lightning
     import torch
@@ -135,6 +153,8 @@ def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
         if framework == "lightning":
             lightnings_best_model_outlasts_a_new_logger_version(support)
             lightnings_metrics_and_logs_are_those_of_an_unbroken_run(support)
+        else:
+            what_transformers_cannot_resume_is_warned_of(support)
 
     values_of(1, tmp_path, run)
 

@@ -87,6 +87,72 @@ def test_lightning(tmp_path):
         assert is_as_without_the_callback
 
 
+def test_lightnings_recipes_in_one_process(tmp_path):
+    def run():
+        del os.environ["WORLD_SIZE"]
+        import torch
+        from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, StochasticWeightAveraging
+
+        from support.lightning_training import train
+        from support.training import Samples
+
+        def tried(name, at, make_callback=LambdaCallback, **options):
+            return resumes(lambda *a, **k: train(*a, callbacks=[make_callback()], **k), name, at, **options)
+
+        def thaw(module):
+            if module.current_epoch == 1:
+                module.net[0].requires_grad_(True)
+                module.net[2].eval()
+
+        def growing_subset(module):
+            chosen = torch.randperm(50)[: 12 + 3 * module.current_epoch].tolist()
+            return torch.utils.data.DataLoader(torch.utils.data.Subset(Samples(50, 0), chosen), batch_size=3)
+
+        def step_by_hand(module, batch, index):
+            module.manual_backward(module.net(batch[0]).square().mean())
+            for optimizer in module.optimizers()[: 1 + (index == 3)]:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def freezing():
+            return LambdaCallback(setup=lambda _, module, stage: module.net[0].requires_grad_(False))
+
+        by_hand = {
+            "automatic_optimization": False,
+            "training_step": step_by_hand,
+            "configure_optimizers": lambda module: [
+                torch.optim.SGD(module.net[layer].parameters(), 0.1) for layer in (0, 4)
+            ],
+        }
+        return {
+            "thawing": tried("thawing", (2, 6), freezing, overrides={"on_train_epoch_start": thaw}),
+            "averaging": tried("averaging", (6, 12), lambda: StochasticWeightAveraging(0.05, 1, 2)),
+            "stopping": tried(
+                "stopping",
+                (10,),
+                lambda: EarlyStopping("second_is_worst", patience=1),
+                trainer={"min_epochs": 3, "max_epochs": 5},
+                overrides={
+                    "on_validation_epoch_end": lambda module: module.log(
+                        "second_is_worst", 1.0 if module.current_epoch == 1 else -module.current_epoch
+                    )
+                },
+            ),
+            "resampling": tried(
+                "resampling",
+                (6, 10),
+                trainer={"reload_dataloaders_every_n_epochs": 2},
+                overrides={"train_dataloader": growing_subset},
+            ),
+            "drawing": tried("drawing", (2,), overrides={"on_train_start": lambda _: torch.rand(1)}),
+            "by hand": tried("by-hand", (2, 6), overrides=by_hand),
+        }
+
+    (found,) = values_of(1, tmp_path, run)
+    assert {name: wrong for name, (wrong, _) in found.items() if wrong} == {}
+    assert [count for _, count in found.values()] == [2, 2, 1, 2, 1, 2]
+
+
 @pytest.mark.slow
 def test_transformers(tmp_path):
     def run():
@@ -113,11 +179,16 @@ def test_transformers_in_one_process(tmp_path):
     def run():
         os.environ.update(OMP_NUM_THREADS="1")
         del os.environ["WORLD_SIZE"]
+        from transformers import TrainingArguments
+
         from support.transformers_training import train
 
-        return resumes(train, "plain", (5, 11))
+        grouped = {"train_sampling_strategy": "group_by_length"}
+        if hasattr(TrainingArguments, "group_by_length"):  # its name in Transformers 4
+            grouped = {"group_by_length": True}
+        return resumes(train, "plain", (5, 11)), resumes(train, "grouped", (4, 6), arguments=grouped)
 
-    assert values_of(1, tmp_path, run) == [([], 2)]
+    assert values_of(1, tmp_path, run) == [(([], 2), ([], 2))]
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ def train(
     trainer=(),
     restores_late=False,
     validates_after=False,
+    overrides=(),
     **options,
 ):
     """Returns a digest of the final weights and learning rate. `on_step(step)` comes in each batch."""
@@ -86,7 +87,7 @@ def train(
     if is_new_attempt:
         trainings.forget()
     torch.set_num_threads(1)
-    resume, model = ResumeCallback(**options), Model()
+    resume, model = ResumeCallback(**options), type("Model", (Model,), dict(overrides))()
     quiet = {
         "logger": False,
         "enable_checkpointing": False,
