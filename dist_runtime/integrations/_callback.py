@@ -16,7 +16,7 @@ from dist_runtime.errors import CheckpointError
 from dist_runtime.integrations import _versions
 from dist_runtime.protocol import progress
 from dist_runtime.rank import hydra_run, link, warnings
-from dist_runtime.rank.checkpoint import digests, drafts, integrity, tracing
+from dist_runtime.rank.checkpoint import digests, drafts, integrity, randomness, tracing
 from dist_runtime.rank.checkpoint.directory import CheckpointDirectory, find, first_whole, step_of
 from dist_runtime.rank.checkpoint.drafts import Save, Written
 from dist_runtime.rank.checkpoint.hyperparameters import Hyperparameters, are_changed_on_purpose, is_scheduler
@@ -184,6 +184,7 @@ class FrameworkLoop:
             drafts.sync(path)
 
     def _take_up(self, step: int) -> None:
+        randomness.warn_of_cudnn_dropout(self._framework.model.modules())
         self.manager.occupy()
         newest = [path for path in self.manager.directory.newest_first()[:1] if step_of(path) == step]
         if checkpoint := (self.resumption and self.resumption.checkpoint) or next(iter(newest), None):

@@ -1,6 +1,7 @@
 """The thread that writes a run's metrics in batches."""
 
 import contextlib
+import ctypes
 import logging
 import math
 import os
@@ -26,6 +27,7 @@ MAX_RATE = 200  # calls a second, once those are used up
 
 _APPEND_EVERY_S = 0.1
 _MOST_PENDING = 10**6
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 Call = tuple[int, dict[str, Any], int | None, bool, bool]  # `Line`'s first fields, and whether all are plain
 
@@ -44,9 +46,16 @@ class OnItsWay:
         import torch
 
         with torch.cuda.device(self._device):  # a new thread would open a context on GPU 0
+            if torch.version.cuda and threading.current_thread() is not threading.main_thread():
+                _ignore_graph_captures()
             self._copied.synchronize()
         value = self._copy.item()
         return value if isinstance(value, float) else int(value)
+
+
+def _ignore_graph_captures() -> None:
+    """Let this thread wait for an event while another captures a CUDA graph. By default both would fail."""
+    ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
 class MetricWriter:

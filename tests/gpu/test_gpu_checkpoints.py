@@ -206,6 +206,20 @@ def test_dtensors_in_a_ranks_own_state_and_in_a_result(tmp_path):
     assert values_of(2, tmp_path, run) == saved
 
 
+@pytest.mark.parametrize(("device", "warnings"), [("cuda", 1), ("cpu", 0)])
+def test_dropout_inside_cudnn_is_warned_of(tmp_path, device, warnings):
+    def run():
+        from torch.backends import cudnn
+
+        cudnn.enabled = False  # the stand-in has none to lay the weights out
+        model = nn.GRU(2, 2, num_layers=2, dropout=0.1).to(device)
+        cudnn.enabled = True
+        Checkpointer({"model": model}).restore()
+
+    (ending,) = run_ranks(1, tmp_path, run)
+    assert (ending.error, sum("GRU's dropout" in line for line in ending.log)) == (None, warnings)
+
+
 def test_logging_a_gpu_tensor_does_not_wait_for_the_device_and_the_gpus_peak_is_on_record(project, gpu_log):
     project.app("""
         import threading, torch

@@ -2,11 +2,14 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+
+from dist_runtime.rank import warnings
 
 State = dict[str, Any]
 
@@ -47,3 +50,14 @@ def preserved(
         yield
     finally:
         apply(state, devices, generators)
+
+
+def warn_of_cudnn_dropout(modules: Iterable[nn.Module]) -> None:
+    """cuDNN draws the dropout between a recurrent module's layers from a state that torch does not tell."""
+    for module in modules:
+        has_dropout = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
+        if has_dropout and any(each.is_cuda for each in module.parameters()) and torch.backends.cudnn.enabled:
+            warnings.warn(
+                f"cuDNN keeps the random state of {type(module).__name__}'s dropout to itself, so a resumed "
+                "run draws other masks. For an exact resume, put nn.Dropout between modules of one layer."
+            )

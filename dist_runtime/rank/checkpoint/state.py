@@ -61,6 +61,7 @@ class LoopState:
             if not (name in schedulers or each.has_weights or isinstance(each.value, DataLoader))
         }
         others |= {name: dict(each.module.named_buffers()) for name, each in self.entries.modules.items()}
+        randomness.warn_of_cudnn_dropout(self.entries.submodules().values())
         self.structure = Structure(self.entries)
         self.hyperparameters = Hyperparameters(self.entries.optimizers, schedulers, others)
 
