@@ -29,7 +29,14 @@ def idle_calls(rt: dist_runtime.Runtime, runs: int) -> None:
 
 
 def one_gib() -> torch.nn.ParameterList:
-    return torch.nn.ParameterList(torch.randn(2**22) for _ in range(64))
+    return torch.nn.ParameterList(torch.randn(2**22, device=dist_runtime.init().device) for _ in range(64))
+
+
+def copy(spare: list[torch.Tensor], tensors: list[torch.Tensor]) -> None:
+    for target, source in zip(spare, tensors, strict=True):
+        target.copy_(source, non_blocking=True)
+    if tensors[0].is_cuda:
+        torch.cuda.synchronize()
 
 
 def late_first_save() -> None:
@@ -43,14 +50,15 @@ def late_first_save() -> None:
 
 def saves(runs: int) -> None:
     model = one_gib()
-    tensors, spare = list(model.state_dict().values()), [torch.ones_like(each) for each in model]
+    tensors = list(model.state_dict().values())
+    spare = [torch.ones(each.shape, pin_memory=each.is_cuda) for each in tensors]
     checkpoints = dist_runtime.Checkpointer({"model": model}, every_steps=1)
     note("first save", stall_s=seconds(checkpoints.step))
     for _ in range(runs):
         writers.wait_for_all()
         times = {
             "`torch.save` + fsync": seconds(lambda: save_and_sync(model.state_dict())),
-            "one copy": seconds(lambda: list(map(torch.Tensor.copy_, spare, tensors))),
+            "one copy": seconds(lambda: copy(spare, tensors)),
             "ours": seconds(checkpoints.step),
         }
         note("turn", times=times)

@@ -29,3 +29,9 @@ def gpu_log(tmp_path_factory, monkeypatch):
 def stand_in():
     if not IS_STAND_IN:
         pytest.skip("needs the stand-in GPUs: scripts/test-gpu-lab")
+
+
+@pytest.fixture
+def real_gpu():
+    if IS_STAND_IN:
+        pytest.skip("needs a real GPU: scripts/test-gpu")

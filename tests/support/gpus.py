@@ -21,3 +21,8 @@ def trigger_an_assert(device):
     if IS_STAND_IN:
         gpu_lab.fail(gpu_lab.DEVICE_SIDE_ASSERT)
     values[index].item()
+
+
+def read_an_illegal_address(device):
+    storage = torch._C._construct_storage_from_data_pointer(4096, device, 4096)
+    torch.empty(0, device=device).set_(storage).sum().item()

@@ -44,11 +44,12 @@ def run_ranks(count, folder, function):
     # The fork server keeps the environment that it was started with.
     shared = {name: value for name, value in os.environ.items() if name.startswith("GPU_LAB_")}
     shared |= {"WORLD_SIZE": str(count), "MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port.number)}
+    shared |= {"NCCL_SOCKET_IFNAME": "lo"}
+    # NCCL lets ranks share a GPU if it takes them for different hosts.
+    envs = [shared | {"RANK": str(rank), "NCCL_HOSTID": f"host-{rank}"} for rank in range(count)]
     ranks = [
-        _FORKS.Process(
-            target=_rank, args=[cloudpickle.dumps(function), folder, shared | {"RANK": str(rank)}, end]
-        )
-        for rank, (_, end) in enumerate(pipes)
+        _FORKS.Process(target=_rank, args=[cloudpickle.dumps(function), folder, env, end])
+        for env, (_, end) in zip(envs, pipes, strict=True)
     ]
     try:
         for rank, (_, end) in zip(ranks, pipes, strict=True):
