@@ -86,7 +86,7 @@ def _warm_up_parsers() -> None:
 
 
 def _import_checked(name: str) -> None:
-    error = None
+    error, before = None, set(sys.modules)
     with _rank_variables_read() as read:
         try:
             importlib.import_module(name)
@@ -95,11 +95,19 @@ def _import_checked(name: str) -> None:
     if frozen := sorted(read):  # every rank would believe that it is the same one
         raise Unsafe(name, f"reads {frozen[0]}")
     if error is not None:
+        _forget_half_imported(before)
         raise StartupError(
             f"cannot import {name} ({error!r}). Install it, or take it out of hydra.launcher.preload."
         )
     if _has_started_cuda():
         raise Unsafe(name, "starts CUDA, which does not survive a fork")
+
+
+def _forget_half_imported(before: set[str]) -> None:
+    """Drop the new submodules of packages that failed. A second import would not bind them to the package."""
+    for name in sorted(sys.modules.keys() - before):
+        if (package := name.rpartition(".")[0]) and package not in sys.modules:
+            del sys.modules[name]
 
 
 @contextlib.contextmanager

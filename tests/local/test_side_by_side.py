@@ -77,15 +77,16 @@ def test_a_notice_and_ctrl_c_save_all_the_runs(project):
 
 
 def test_a_preload_that_fails_for_a_while_fails_only_the_runs_of_that_while(project):
+    project.write("flaky/part.py", "is_whole = True")
     project.write(
-        "flaky.py",
+        "flaky/__init__.py",
         """
-        import os
+        import os, flaky.part
         with open(os.environ["TEST_PROJECT"] + "/tries", "a") as tries:
             tries.write("x")
             assert tries.tell() > 3
         """,
     )
-    project.app("return 'flaky' in sys.modules")
+    project.app("return sys.modules['flaky'].part.is_whole")
     assert "cannot import flaky" in project.sweep("runs_at_once=2 preload=[flaky]", "x=range(6)").fails()
     assert [run["result"] for run in project.runs()] == [None, None, True, True, True, True]
