@@ -2,7 +2,7 @@
 
 import importlib
 import os
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,6 +14,7 @@ from dist_runtime.rank.checkpoint import writers
 from support import workloads
 from support.interruptions import endings
 from support.ranks import run_ranks, values_of
+from support.training import saved_steps
 
 pytestmark = pytest.mark.usefixtures("real_gpu")
 
@@ -73,27 +74,28 @@ def test_a_framework_in_fp16_goes_on_to_the_same_weights(tmp_path, framework, op
 @pytest.mark.parametrize("work", ["metrics", "save"])
 def test_work_in_the_background_does_not_break_a_graphs_capture(tmp_path, work):
     def run():
-        model = torch.nn.Linear(4096, 4096, device=dist_runtime.init().device)
+        model = torch.nn.Linear(2, 2, device=dist_runtime.init().device)
         checkpoints = dist_runtime.Checkpointer({"model": model}, every_steps=1, background=True)
         checkpoints.restore()
         total, graph = torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        if work == "metrics":
-            dist_runtime.log_metrics({"total": total})
-        else:
-            checkpoints.step()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        dist_runtime.log_metrics({"total": 0})
+        writer, held_back = metric_log._log.writer, []
+        writers.start = held_back.append
+        with writer._writing:  # so that both threads do their work during the capture
+            dist_runtime.log_metrics({"total": total}) if work == "metrics" else checkpoints.step()
+            torch.cuda.synchronize()
+            torch.cuda.set_stream(torch.cuda.Stream())
             graph.capture_begin()
-            total += 1
-            time.sleep(1)
-            writers.wait_for_all()
-            graph.capture_end()
+        total += 1
+        with ThreadPoolExecutor(1) as thread:
+            for task in (*held_back, metric_log.flush):
+                thread.submit(task).result()
+        graph.capture_end()
         graph.replay()
-        metric_log.flush()
-        kept = [path.read_text() for path in Path().rglob("dist-metrics.jsonl")]
-        return total.item(), work == "save" or '"total":1.0' in kept[0]
+        logged = dist_runtime.load_results(Path.cwd())[0]["total"]
+        return total.item(), logged, saved_steps(Path("checkpoints"))
 
-    assert values_of(1, tmp_path, run) == [(2, True)]
+    assert values_of(1, tmp_path, run) == [(2, 1, []) if work == "metrics" else (2, 0, [1])]
 
 
 def test_a_crash_goes_on_from_a_pinned_snapshot(project):
