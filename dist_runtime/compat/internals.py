@@ -181,6 +181,7 @@ LIGHTNING_CALLBACK = [
         ("metrics",),
     ),
     Internal("lightning.pytorch.loops.fit_loop", "_FitLoop.setup_data", "resuming with reloaded loaders"),
+    Internal("lightning.pytorch.loops.fit_loop", "_FitLoop.on_advance_start", "resuming with thawed layers"),
     Internal("lightning.pytorch.loops.fetchers", "_DataFetcher.reset", "resuming at a batch"),
     Internal(
         "lightning.pytorch.strategies.strategy",

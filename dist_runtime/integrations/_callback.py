@@ -91,7 +91,7 @@ class Resumption:
         )
         self._loading = contextlib.ExitStack()
         self.checkpoint = Path(inside).parent if inside and is_sealed(inside) else None
-        self.is_in_anothers_folder = False
+        self.is_in_anothers_folder = self.has_new_settings = False
         if self.checkpoint is None:
             return
         earlier = files.read_if_present(self.checkpoint / _HYPERPARAMETERS_FILE, dict[str, Any])
@@ -102,6 +102,7 @@ class Resumption:
         if is_foreign and is_in_place:
             self.is_in_anothers_folder = bool(link.current()) or self.checkpoint.is_relative_to(str(saved_by))
         if is_new_start or are_changed_on_purpose() or (self.is_in_anothers_folder and earlier is not None):
+            self.has_new_settings = True
             self._loading.enter_context(self.built.outlasting(earlier))
         elif is_in_place:
             self.built.warn_of_changes(earlier or {})

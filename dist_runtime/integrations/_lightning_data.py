@@ -24,12 +24,12 @@ class Feed:
         self._is_first_iter = True
 
     def around_setup(self, set_up: Callable[[], None], saved: dict[str, Any] | None) -> None:
-        """Have Lightning make the loaders if that is due. With `saved`, as they were last made before it."""
+        """Have Lightning make the loaders if that is due. With `saved`, make them now as they last were."""
         loop, devices = self._trainer.fit_loop, [self._trainer.strategy.root_device]
         counts, fetcher = loop.epoch_progress.current, self._fetcher
         epoch = counts.completed
-        if fetcher is None and (earlier := (saved or {}).get("at_setup")):
-            counts.completed = earlier["epoch"]
+        if earlier := (saved or {}).get("at_setup"):
+            loop._combined_loader, counts.completed = None, earlier["epoch"]
             randomness.apply(earlier["random"], devices)
         before = {"epoch": counts.completed, "random": randomness.capture(devices)}
         try:

@@ -10,7 +10,7 @@ from dist_runtime.rank.checkpoint import gradients, metric_sums
 class ModuleState:
     """Saves and restores frozen layers, modes, torchmetrics' sums and manual optimization's gradients.
 
-    Make it once the module is set up, and before it trains.
+    Make it after the app's `on_train_start`, and before the first epoch begins.
     """
 
     def __init__(self, module: Any) -> None:

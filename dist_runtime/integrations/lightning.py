@@ -76,7 +76,6 @@ class ResumeCallback(_callback.BaseCallback, _Callback):
     def on_fit_start(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None:
             self._fit.note_settings(trainer.ckpt_path)
-            self._fit.module_state = ModuleState(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: object) -> None:
         if self._fit is not None and self._fit.loop.resumption is not None:
@@ -130,7 +129,8 @@ class _Fit:
         self._trainer, self._callback, self._feed = trainer, callback, Feed(trainer)
         self.loop = _callback.FrameworkLoop(callback, self, trainer.strategy.root_device)
         self.manager = self.loop.manager
-        self.module_state: ModuleState  # from on_fit_start
+        self._module_state: ModuleState  # from the first epoch's start
+        self._may_remake = True  # the loaders, as they were at the checkpoint
         self._epoch: int | None = None  # of the last batch
         self._sums: dict[str, dict[str, Any]] = {}  # restored, for values that have yet to be logged again
         self._batches, self._accumulation = 0, trainer.accumulate_grad_batches
@@ -143,6 +143,7 @@ class _Fit:
             (trainer._signal_connector, "register_signal_handlers", sigterm.keeping_sigterm),
             (trainer.strategy, "load_checkpoint", self._load),
             (loop, "setup_data", self._set_up_data),
+            (loop, "on_advance_start", self._before_epoch),
             (loop, "_load_combined_loader_states", self._before_first_iter),
             (loop.epoch_loop, "on_run_start", self._feed.around_epoch_start),
             (loop.epoch_loop, "advance", self._before_batch),
@@ -212,9 +213,16 @@ class _Fit:
 
     def _set_up_data(self, set_up: Callable[[], None]) -> None:
         trainer = self._trainer
-        is_first_of_many = trainer.reload_dataloaders_every_n_epochs and trainer.train_dataloader is None
-        saved = self._load_own() if is_first_of_many else None
+        saved = None
+        # Not before the loops are restored, where estimated_stepping_batches counts the first epoch's loader.
+        if trainer.reload_dataloaders_every_n_epochs and trainer.fit_loop.restarting and self._may_remake:
+            saved, self._may_remake = self._load_own(), False
         self._feed.around_setup(set_up, saved and saved["feed"])
+
+    def _before_epoch(self, start: Callable[[], None]) -> None:
+        if not self._batches:
+            self._module_state = ModuleState(self.model)
+        start()
 
     def _before_first_iter(self, load_rank_0s_states: Callable[[], None]) -> None:
         if self._own_file() is None:
@@ -263,11 +271,12 @@ class _Fit:
             else:  # Lightning 2.4
                 loop._restarting = False
         _start_weight_averaging(trainer)
-        trainer.should_stop = saved.get("should_stop", False)  # it waits for min_epochs
+        if self.loop.resumption is not None and not self.loop.resumption.has_new_settings:
+            trainer.should_stop = saved.get("should_stop", False)  # it waits for min_epochs
         trainer.callback_metrics.update(saved["metrics"])
         trainer.accumulate_grad_batches = saved["accumulation"] or trainer.accumulate_grad_batches
         # Only now, after the app's on_train_start, where projects reset their metrics.
-        self.module_state.apply(saved)
+        self._module_state.apply(saved)
         _lightning_logs.apply_csv(trainer, saved.get("csv", {}))
         self._sums = saved.get("sums", {})
         self._feed.apply(saved["feed"])
@@ -298,7 +307,7 @@ class _Fit:
             "metrics": dict(trainer.callback_metrics),
             "accumulation": None if accumulation == self._accumulation else accumulation,
             "should_stop": trainer.should_stop,
-            **self.module_state.capture(),
+            **self._module_state.capture(),
             "csv": _lightning_logs.capture_csv(trainer),
             "sums": self._sums | _lightning_logs.capture_sums(trainer),
             "feed": self._feed.capture(),

@@ -87,6 +87,26 @@ def test_lightning(tmp_path):
         assert is_as_without_the_callback
 
 
+def test_a_fork_inherits_neither_its_sources_thawing_nor_its_pending_stop(tmp_path):
+    def run():
+        del os.environ["WORLD_SIZE"]
+        from support.lightning_training import train
+
+        def stop(module):
+            module.trainer.should_stop = True
+
+        def note(module, *_):
+            trained.append(module.net[0].weight.requires_grad)
+
+        trained, source = [], {"trainer": {"min_epochs": 3}, "overrides": {"on_train_epoch_end": stop}}
+        train(directory="source", every_steps=7, **source)
+        frozen = {"on_train_start": lambda module: module.net[0].requires_grad_(False)}
+        train(directory="fork", start_from="source", overrides={**frozen, "on_train_batch_end": note})
+        return trained
+
+    assert values_of(1, tmp_path, run) == [[False] * 5]
+
+
 def test_lightnings_recipes_in_one_process(tmp_path):
     def run():
         del os.environ["WORLD_SIZE"]
@@ -107,6 +127,11 @@ def test_lightnings_recipes_in_one_process(tmp_path):
         def growing_subset(module):
             chosen = torch.randperm(50)[: 12 + 3 * module.current_epoch].tolist()
             return torch.utils.data.DataLoader(torch.utils.data.Subset(Samples(50, 0), chosen), batch_size=3)
+
+        def decaying_to_the_end(module):
+            total = module.trainer.estimated_stepping_batches
+            optimizer = torch.optim.SGD(module.parameters(), 0.1)
+            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / total)]
 
         def step_by_hand(module, batch, index):
             module.manual_backward(module.net(batch[0]).square().mean())
@@ -142,7 +167,7 @@ def test_lightnings_recipes_in_one_process(tmp_path):
                 "resampling",
                 (6, 10),
                 trainer={"reload_dataloaders_every_n_epochs": 2},
-                overrides={"train_dataloader": growing_subset},
+                overrides={"train_dataloader": growing_subset, "configure_optimizers": decaying_to_the_end},
             ),
             "drawing": tried("drawing", (2,), overrides={"on_train_start": lambda _: torch.rand(1)}),
             "by hand": tried("by-hand", (2, 6), overrides=by_hand),
