@@ -36,9 +36,8 @@ def serve(
         while True:
             if problem:
                 select.select([control], [], [])  # left unread, since `preload` may start this program anew
-                with processes.handling(
-                    [signal.SIGCHLD], lambda *_: None
-                ):  # an import's children are no orphans
+                # An import's children are no orphans.
+                with processes.handling([signal.SIGCHLD], lambda *_: None):
                     problem = preload(config)
             slot, control_fd = _next_request(control)
             with processes.signal_mask(signal.SIG_BLOCK, [signal.SIGCHLD]):
