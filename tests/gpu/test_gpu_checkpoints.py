@@ -26,8 +26,9 @@ pytestmark = pytest.mark.usefixtures("stand_in")
 MIB = 2**20
 
 
+@pytest.mark.parametrize("per_rank", [["stage"], ["stage", "optimizer"]], ids=["stage", "optimizer too"])
 @pytest.mark.parametrize("background", [True, False])
-def test_what_was_on_a_gpu_comes_back_on_the_ranks_own(tmp_path, background):
+def test_what_was_on_a_gpu_comes_back_on_the_ranks_own(tmp_path, background, per_rank):
     def run(swapped):
         if swapped:
             os.environ["LOCAL_RANK"] = str(1 - int(os.environ["RANK"]))
@@ -37,7 +38,7 @@ def test_what_was_on_a_gpu_comes_back_on_the_ranks_own(tmp_path, background):
         optimizer = torch.optim.SGD(norm.parameters(), lr=torch.tensor(0.1, device=rt.device))
         average = Average(stage.weight)
         state = {"norm": norm, "conv": conv, "stage": stage, "optimizer": optimizer, "average": average}
-        checkpoints = Checkpointer(state, per_rank=["stage"], every_steps=1, background=background)
+        checkpoints = Checkpointer(state, per_rank=per_rank, every_steps=1, background=background)
         if not checkpoints.restore():
             norm.running_mean += rt.rank + 1
             conv.weight.data.copy_(torch.arange(16).view(2, 2, 2, 2))

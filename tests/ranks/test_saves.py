@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -18,6 +19,7 @@ from dist_runtime import Checkpointer, init
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank.checkpoint import saving, trigger, writers
 from dist_runtime.rank.checkpoint.host_buffer import HostBuffer
+from dist_runtime.rank.checkpoint.serialisation import Staged
 from dist_runtime.system import memory
 from dist_runtime.worker.failures import describe_failure
 from support import slow
@@ -206,6 +208,53 @@ def test_replicated_state_is_copied_once_into_a_buffer_that_is_kept(tmp_path):
     (first, again), (other, _) = values_of(2, tmp_path, run)
     assert first == again
     assert (len(first), sorted([*first, *other])) == (2, ["model.0", "model.1", "model.2", "model.3"])
+
+
+def _tied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("per_rank", [(), ["model"]], ids=["found", "declared"])
+@pytest.mark.parametrize(("build", "is_staged"), [(lambda: nn.Linear(4, 4), True), (_tied, False)])
+def test_a_ranks_own_weights_are_saved_alike_from_the_buffer(tmp_path, per_rank, build, is_staged):
+    def run():
+        torch.manual_seed(init().rank)
+        model, staged = build(), []
+        optimizer = torch.optim.Adam(model.parameters())
+        trained_on, write = threading.Event(), saving.write_share
+
+        def train():
+            model(torch.randn(4)).sum().backward()
+            optimizer.step()
+
+        def write_late(snapshot, *arguments):
+            states = [*snapshot.own.values(), *snapshot.extras.values()]
+            staged.append(any(isinstance(each, Staged) for each in states))
+            return trained_on.wait() and write(snapshot, *arguments)
+
+        def save(background):
+            state, folder = {"model": model, "optimizer": optimizer}, tmp_path / str(background)
+            Checkpointer(
+                state, per_rank=per_rank, every_steps=1, background=background, directory=folder
+            ).step()
+
+        train()
+        save(background=False)
+        saving.write_share = write_late
+        save(background=True)
+        train()
+        trained_on.set()
+        writers.wait_for_all()
+        return staged
+
+    assert values_of(2, tmp_path, run)[1] == [is_staged]
+    direct, copied = (
+        pickle.loads((tmp_path / name / named(1)[0] / "rank-1.pkl").read_bytes())
+        for name in ("False", "True")
+    )
+    assert (copied["own"], copied["differing"]) == (direct["own"], direct["differing"])
 
 
 def test_where_memory_is_short_it_saves_in_the_foreground(tmp_path):

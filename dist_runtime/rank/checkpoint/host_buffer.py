@@ -5,6 +5,7 @@ allocating it. For tensors on a GPU it is pinned, so that all copies are queued 
 """
 
 import contextlib
+import copy
 import itertools
 import mmap
 import os
@@ -18,13 +19,16 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from dist_runtime.rank.checkpoint.serialisation import serialise
+from dist_runtime.rank.checkpoint.serialisation import Serialised, Staged, serialise
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
 START = mmap.PAGESIZE  # of the tensors in a file
 
 _ALIGNMENT = 64
 _PORTABLE = 1  # cudaHostRegisterPortable
+_SCALARS = (type(None), int, float, str, bytes)
+
+_Stageable = dict[tuple[str, str], list[torch.Tensor]]  # by the snapshot's field and the name in it
 
 
 class Place(NamedTuple):
@@ -85,7 +89,8 @@ class HostBuffer:
     @torch.no_grad()
     def hold(self, snapshot: Snapshot) -> Snapshot:
         """A snapshot that training no longer changes. The previous one must have been written."""
-        live = _live_tensors(snapshot)
+        stageable = _stageable(snapshot)
+        live = _live_tensors(snapshot, stageable)
         if _forms(live) != _forms(self._kept):
             self.reserve(needs_of(snapshot))
             self._lay_out(live)
@@ -97,6 +102,14 @@ class HostBuffer:
             self._kept[key].copy_(tensor, non_blocking=tensor.is_cuda)
         for device in gpus:
             torch.cuda.current_stream(device).synchronize()
+
+        def freeze(key: tuple[str, str], state: object) -> Staged | Serialised:
+            if key not in stageable:
+                return serialise(state, snapshot.gpus_per_rank)
+            pairs = [(tensor, self._kept[(*key, at)]) for at, tensor in enumerate(stageable[key])]
+            copied = copy.deepcopy(state, memo={id(tensor): kept for tensor, kept in pairs})
+            return Staged(copied, [(kept, tensor.device) for tensor, kept in pairs])
+
         return replace(
             snapshot,
             tensors={index: self._kept[index] for index in snapshot.tensors},
@@ -104,10 +117,8 @@ class HostBuffer:
                 name: {key: self._kept[name, key] for key in buffers}
                 for name, buffers in snapshot.buffers.items()
             },
-            own={name: serialise(state, snapshot.gpus_per_rank) for name, state in snapshot.own.items()},
-            extras={
-                name: serialise(state, snapshot.gpus_per_rank) for name, state in snapshot.extras.items()
-            },
+            own={name: freeze(("own", name), state) for name, state in snapshot.own.items()},
+            extras={name: freeze(("extras", name), state) for name, state in snapshot.extras.items()},
         )
 
     def _lay_out(self, live: dict[Hashable, torch.Tensor]) -> None:
@@ -126,12 +137,13 @@ class HostBuffer:
 
 def needs_of(snapshot: Snapshot) -> Needs:
     """What `hold` takes for this snapshot."""
-    live = _live_tensors(snapshot).values()
-    own = tree_leaves([snapshot.own, snapshot.extras])
+    stageable = _stageable(snapshot)
+    live = _live_tensors(snapshot, stageable).values()
+    pickled = tree_leaves([state for key, state in _own_states(snapshot).items() if key not in stageable])
     unusual = (tensor for tensor in live if not _room_for(tensor))
     return Needs(
         mapped_bytes=sum(map(_room_for, live)),
-        other_bytes=sum(map(_size_of, (*own, *unusual))),
+        other_bytes=sum(map(_size_of, (*pickled, *unusual))),
     )
 
 
@@ -163,9 +175,38 @@ def _call_cuda(gpu: torch.device, name: str, *arguments: int) -> bool:
         return thread.submit(call).result()
 
 
-def _live_tensors(snapshot: Snapshot) -> dict[Hashable, torch.Tensor]:
+def _own_states(snapshot: Snapshot) -> dict[tuple[str, str], object]:
+    sections = {"own": snapshot.own, "extras": snapshot.extras}
+    return {(section, name): state for section, of in sections.items() for name, state in of.items()}
+
+
+def _stageable(snapshot: Snapshot) -> _Stageable:
+    """The rank's own states that are copied into the buffer, which is several times quicker than pickling.
+
+    They are modules and optimizers only. Other state may keep growing, and the buffer would have to as well.
+    """
+    states = _own_states(snapshot)
+    keys = [("extras", "differing"), *(("own", name) for name in sorted(snapshot.own_with_weights))]
+    return {key: tensors for key in keys if (tensors := _separate_tensors(states[key]))}
+
+
+def _separate_tensors(state: object) -> list[torch.Tensor]:
+    """Its tensors, if a copy of each is a faithful copy of the state. Otherwise none."""
+    tensors = [leaf for leaf in tree_leaves(state) if not isinstance(leaf, _SCALARS)]
+    are_plain = all(
+        type(each) is torch.Tensor
+        and _room_for(each)
+        and not (each.requires_grad or each.is_meta or vars(each))
+        and each.untyped_storage().nbytes() == each.nbytes
+        for each in tensors
+    )
+    return tensors if are_plain and len({each.data_ptr() for each in tensors}) == len(tensors) else []
+
+
+def _live_tensors(snapshot: Snapshot, stageable: _Stageable) -> dict[Hashable, torch.Tensor]:
     buffers = (((name, key), each) for name, of in snapshot.buffers.items() for key, each in of.items())
-    return dict([*snapshot.tensors.items(), *buffers])
+    staged = (((*key, at), each) for key, tensors in stageable.items() for at, each in enumerate(tensors))
+    return dict([*snapshot.tensors.items(), *buffers, *staged])
 
 
 def _forms(tensors: dict[Hashable, torch.Tensor]) -> list[object]:

@@ -13,7 +13,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-_gpus_per_rank: ContextVar[int] = ContextVar("gpus_per_rank")
+# While we save: the rank's number of GPUs, and by address the device that each staged tensor came from.
+_saving: ContextVar[tuple[int, dict[int, torch.device]]] = ContextVar("saving")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,14 @@ class Serialised:
     """What `torch.save` has made of some state."""
 
     data: bytes
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A copy of some state in host memory. It is saved as the same bytes as the original."""
+
+    state: object
+    origins: list[tuple[torch.Tensor, torch.device]]  # each of its tensors, and where the original was
 
 
 def serialise(state: object, gpus_per_rank: int = 0) -> Serialised:
@@ -81,19 +90,23 @@ def stream_rank_file(
 
 def _save(state: object, file: Any, gpus_per_rank: int) -> None:
     """`torch.save` with the rank's GPUs numbered from 0, so that equal state has equal bytes on all ranks."""
-    token = _gpus_per_rank.set(gpus_per_rank)
+    staged = state if isinstance(state, Staged) else Staged(state, [])
+    token = _saving.set((gpus_per_rank, {tensor.data_ptr(): device for tensor, device in staged.origins}))
     try:
-        torch.save(state, file)
+        torch.save(staged.state, file)
     finally:
-        _gpus_per_rank.reset(token)
+        _saving.reset(token)
 
 
 def _tag_by_own_number(storage: Any) -> str | None:
-    count = _gpus_per_rank.get(0)  # 0 in the app's own calls, which are left alone
-    return f"cuda:{storage.device.index % count}" if count and storage.device.type == "cuda" else None
+    count, origins = _saving.get((0, {}))  # the app's own calls are left alone
+    device = origins.get(storage.data_ptr(), storage.device) if origins else storage.device
+    if device.type == "cuda" and count:
+        return f"cuda:{device.index % count}"
+    return None if device == storage.device else str(device)
 
 
-torch.serialization.register_package(19, _tag_by_own_number, lambda *_: None)  # just before torch's for CUDA
+torch.serialization.register_package(9, _tag_by_own_number, lambda *_: None)  # before all of torch's
 
 
 @contextmanager

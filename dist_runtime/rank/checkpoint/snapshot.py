@@ -25,6 +25,7 @@ class Snapshot:
     all_keys: set[str]  # of the tensors that some rank must write
     shared: dict[str, bytes]  # what modules and optimizers hold besides tensors; on rank 0 only
     own: dict[str, object]
+    own_with_weights: set[str]  # the names of the modules and optimizers among them
     buffers: dict[str, Tensors]  # rank 0's are among the tensors
     extras: dict[str, object]  # the rank's further state, such as its pending gradients
     weights: set[str]  # the keys of those tensors that are parameters
@@ -55,6 +56,7 @@ def take(
         all_keys=all_keys,
         shared={name: serialise(each.rest).data for name, each in common.items() if rank == 0},
         own={name: entry.capture() for name, entry in entries.own.items()},
+        own_with_weights={name for name, entry in entries.own.items() if entry.has_weights},
         buffers={name: each.buffers for name, each in common.items() if rank},
         extras={
             "differing": {name: (each.tensors, each.rest) for name, each in kept.items()},

@@ -46,7 +46,7 @@ class Snapshotter:
             needs = host_buffer.needs_of(taken)
             if needs.mapped_bytes and not self._memory.is_reserved and self._memory.has_room_for(needs):
                 return lambda: "reserved" if self._reserve(needs) else "not kept"
-            held = self._hold(taken)
+            held = self._hold(taken, needs)
         except Exception as error:  # from the app's state_dict(), or from pickling what that returns
             log.debug("No snapshot is taken: %r", error)
             held = None
@@ -55,9 +55,10 @@ class Snapshotter:
     def prepare(self, label: Label) -> Save:
         """A periodic save, whose copy is a snapshot too."""
         taken = self._state.take(self._state.compare(self._collective), has_random_state=True)
-        if (held := self._hold(taken)) is None:
+        needs = host_buffer.needs_of(taken)
+        if (held := self._hold(taken, needs)) is None:
             return self._state.save_of(taken, self._collective, may_use_background=True)
-        save, needs = saving.save_of(held, self._collective, in_background=True), host_buffer.needs_of(taken)
+        save = saving.save_of(held, self._collective, in_background=True)
 
         def write(draft: Path) -> Written:
             self._mark_whole(held, label)
@@ -116,14 +117,10 @@ class Snapshotter:
             return False
         return True
 
-    def _hold(self, taken: Snapshot) -> Snapshot | None:
+    def _hold(self, taken: Snapshot, needs: host_buffer.Needs) -> Snapshot | None:
         try:
             with progress.own.busy():
-                return (
-                    self._memory.hold(taken)
-                    if self._memory.has_room_for(host_buffer.needs_of(taken))
-                    else None
-                )
+                return self._memory.hold(taken) if self._memory.has_room_for(needs) else None
         except OSError:
             self._memory.release()
             return None
