@@ -61,7 +61,7 @@ class _Job:
         self._count()
         return nodes
 
-    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str:
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, prefers_successor: bool) -> str:
         self._count()
         return self.task.job_id
 

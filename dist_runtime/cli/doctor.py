@@ -20,6 +20,7 @@ from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
 
+_WARN_AGAIN_S = 10
 _DEFAULT_KEYS = ["nodes=2", "timeout_min=5", "max_restarts=0", "rendezvous_timeout_s=120", "name=dist-doctor"]
 _ADVICE = {
     "No module named|No such file|not found": (
@@ -163,6 +164,8 @@ def _await(sweep_state: SweepState, patience_s: float) -> RunState:
             if not is_warned and view.last and view.last.steps and view.job_id:
                 uses_srun = sweep_state.contents.group_of(view).keys.get("use_srun", True)
                 is_warned = send_warning(view.job_id, to_batch_script=not uses_srun)
+                if not is_warned:
+                    time.sleep(_WARN_AGAIN_S)
             sweep_state.scheduler.pause()
     finally:
         cancel_runs(sweep_state, [0])

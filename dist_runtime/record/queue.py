@@ -32,6 +32,7 @@ class Life(Struct, frozen=True):
     successor: str | None = None
     only_fails: bool = False  # so no other job leaves its runs to this one
     restarts: int = 0  # of its job, before it
+    has_failed_runs: bool = False  # noted as it ends, for the job's exit status
 
 
 class LifeRecord(JobRecord):

@@ -9,9 +9,9 @@ from dist_runtime.scheduler.environment import outside_any_job
 
 _OUTAGE = re.compile(
     "Socket timed out|Unable to contact|temporarily un|Zero Bytes|Transport endpoint|connection failure"
-    "|printed no job id|timed out after|Unexpected m|standby mode|[Aa]uthentication|Rate limit|MaxJobCount"
-    "|jobs per hour"
+    "|printed no job id|timed out after|Unexpected m|standby mode|[Aa]uthentication|Rate limit"
 )
+_LIMIT_ON_NEW_JOBS = re.compile("MaxJobCount|jobs per hour")
 _REFUSAL = re.compile(
     "invalid|unrecognized option|requires an argument|ambiguous|mutually exclusive|disabled|denied|permitted"
     "|violates|not available|not be satisfied|dependency problem|already (finish|complet)|pending"
@@ -27,7 +27,12 @@ class SlurmError(RuntimeError):
 
     @property
     def is_outage(self) -> bool:
-        return _OUTAGE.search(str(self)) is not None
+        return self.limits_new_jobs or _OUTAGE.search(str(self)) is not None
+
+    @property
+    def limits_new_jobs(self) -> bool:
+        """Whether it is an outage of sbatch alone, during which a requeue works."""
+        return _LIMIT_ON_NEW_JOBS.search(str(self)) is not None
 
     @property
     def is_refusal(self) -> bool:

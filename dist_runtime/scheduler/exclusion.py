@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dist_runtime.record.plan import Batch
 from dist_runtime.scheduler.commands import SlurmError, rows_in
-from dist_runtime.system.hostlist import expand_hosts
+from dist_runtime.system.hostlist import expand_hosts, inline_file
 
 Run = Callable[..., str]  # runs one of SLURM's commands
 
@@ -16,7 +16,7 @@ _MOST_TRIALS = 8
 
 def with_users_own(own: str | None, nodes: list[str]) -> str:
     """The nodes to exclude. SLURM replaces the list, so this repeats the user's, which may be a file."""
-    return ",".join([*(Path(own).read_text().split() if own and "/" in own else filter(None, [own])), *nodes])
+    return ",".join(filter(None, [inline_file(own or ""), *nodes]))
 
 
 def avoidable(nodes: list[str], fits: Callable[[list[str]], bool]) -> list[str]:

@@ -84,6 +84,16 @@ class Task:
     cluster: str | None = None
     restarts: int = 0  # of the job, before this life
 
+    @property
+    def earlier_lives(self) -> list[str]:
+        """The latest first."""
+        return [life_of(self.job_id, restarts) for restarts in reversed(range(self.restarts))]
+
+
+def life_of(job_id: str, restarts: int | str) -> str:
+    """The name of a SLURM job's life after this many restarts."""
+    return f"{job_id}-{restarts}"
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -116,7 +126,9 @@ class Job(Protocol):
     def keep_others_off(self, nodes: list[str], batches: Mapping[Path, Batch]) -> None:
         """Keep the pending jobs of these batches, which are given by their scripts, off the nodes."""
 
-    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
+    def carry_on(
+        self, batch: Batch, script: Path, avoided: list[str], *, prefers_successor: bool
+    ) -> str | None:
         """Have the runs started again. Returns the job that will do it, or None for this very process."""
 
     def withdraw(self, successor: str) -> None:

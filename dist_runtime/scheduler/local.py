@@ -162,7 +162,9 @@ class LocalJob:
     def keep_others_off(self, nodes: list[str], batches: Mapping[Path, Batch]) -> None:
         """Do nothing: there is no other node."""
 
-    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str | None:
+    def carry_on(
+        self, batch: Batch, script: Path, avoided: list[str], *, prefers_successor: bool
+    ) -> str | None:
         return None
 
     def withdraw(self, successor: str) -> None:

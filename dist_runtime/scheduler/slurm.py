@@ -179,7 +179,6 @@ def send_warning(job_id: str, *, to_batch_script: bool) -> bool:
     with contextlib.suppress(commands.SlurmError):
         commands.run("scancel", "--signal=USR2", *["--batch"] * to_batch_script, job_id)
         return True
-    time.sleep(10)
     return False
 
 

@@ -21,7 +21,7 @@ from dist_runtime.record.plan import Batch
 from dist_runtime.scheduler import commands, exclusion, job_view, relay, site
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.environment import CLUSTER_NAMES
-from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView, Peer, Task
+from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView, Peer, Task, life_of
 from dist_runtime.system import processes
 from dist_runtime.system.hostlist import expand_hosts
 
@@ -54,7 +54,7 @@ class SlurmJob:
         cpus_on_node = int(env.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
         self.task = Task(
             job_id=job_id,
-            life=f"{job_id}-{restarts}",
+            life=life_of(job_id, restarts),
             restarts=restarts,
             position=int(self._array_index or 0),
             node_rank=int(env.get("SLURM_NODEID", 0)),
@@ -91,7 +91,7 @@ class SlurmJob:
         rows = ([field.strip() for field in row] for row in commands.rows_in(answer, 5))
         return {
             job_id: Peer(
-                f"{job_id}-{restarts}",
+                life_of(job_id, restarts),
                 Path(script.removesuffix("|")),
                 is_pending=state == "PENDING",
                 is_running=state == "RUNNING",
@@ -124,7 +124,7 @@ class SlurmJob:
         except (SlurmError, ValueError) as error:
             log.warning("Other runs of the sweep may get a bad node: %s", error)
 
-    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, has_lost_node: bool) -> str:
+    def carry_on(self, batch: Batch, script: Path, avoided: list[str], *, prefers_successor: bool) -> str:
         """Requeue this job, or else submit a held successor. Returns the id of the job that goes on.
 
         Raises:
@@ -132,11 +132,9 @@ class SlurmJob:
             AtLimit: Only a successor would do, and the site has no room for one.
             SlurmError: SLURM takes no job.
         """
-        # A requeued job would wait until SLURM gives a lost node up, and 22.05 then leaks its next GPUs.
-        # It would also keep a time limit that backfill has cut down.
-        if (has_lost_node or batch.has_time_min) and self._await_view().phase == "running":
+        if prefers_successor and self._await_view().phase == "running":
             try:
-                return self._submit_successor(batch, script, avoided, most_unknown=3)
+                return self._submit_successor(batch, script, avoided, most_errors=3)
             except SlurmError as error:
                 log.warning("SLURM takes no successor (%s); requeueing this job", error)
         refusal = None
@@ -210,7 +208,7 @@ class SlurmJob:
         return _USUAL_KILL_WAIT_S
 
     def _submit_successor(
-        self, batch: Batch, script: Path, avoided: list[str], most_unknown: float = math.inf
+        self, batch: Batch, script: Path, avoided: list[str], most_errors: float = math.inf
     ) -> str:
         arguments = [
             *batch.sbatch_arguments,
@@ -230,7 +228,7 @@ class SlurmJob:
                 raise Cancelled
             return job_id
 
-        successor = _insist(submit, most_unknown)
+        successor = _insist(submit, most_errors)
         if self._await_view().cause == "cancelled":
             self.withdraw(successor)
             raise Cancelled
@@ -273,15 +271,15 @@ class SlurmJob:
         return self._has_reached_slurm
 
 
-def _insist(action: Callable[[], T], most_unknown: float = math.inf) -> T:
-    """Do what is safe to repeat, until it works, is refused, or has met so many unknown errors."""
+def _insist(action: Callable[[], T], most_errors: float = math.inf) -> T:
+    """Do what is safe to repeat, until it works, is refused, or has met so many errors that are no outage."""
     pause_s = 1
     while True:
         try:
             return action()
         except SlurmError as error:
-            most_unknown -= not error.is_outage
-            if error.is_refusal or most_unknown <= 0:
+            most_errors -= not error.is_outage or error.limits_new_jobs
+            if error.is_refusal or most_errors <= 0:
                 raise
             if pause_s == 1:
                 log.warning("Trying again until SLURM answers: %s", error)

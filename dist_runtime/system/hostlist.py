@@ -1,6 +1,8 @@
 """SLURM's compressed notations: `node[01-03,07]` and `2(x3),1`."""
 
+import contextlib
 import re
+from pathlib import Path
 
 MAX_HOSTS = 100_000
 
@@ -20,6 +22,14 @@ def expand_hosts(hostlist: str) -> list[str]:
             names = [name + piece for name in names for piece in pieces]
         hosts += names
     return list(dict.fromkeys(hosts))
+
+
+def inline_file(hostlist: str) -> str:
+    """The host list in a file, if this is the path of one that can be read. Otherwise the text itself."""
+    if "/" in hostlist:
+        with contextlib.suppress(OSError):
+            return ",".join(re.findall(_ENTRY, re.sub("#.*", "", Path(hostlist).read_text(errors="replace"))))
+    return hostlist
 
 
 def expand_counts(counts: str) -> list[int]:

@@ -230,8 +230,7 @@ def test_a_ranks_own_weights_are_saved_alike_from_the_buffer(tmp_path, per_rank,
             optimizer.step()
 
         def write_late(snapshot, *arguments):
-            states = [*snapshot.own.values(), *snapshot.extras.values()]
-            staged.append(any(isinstance(each, Staged) for each in states))
+            staged.append(isinstance(snapshot.own.get("model", snapshot.extras["differing"]), Staged))
             return trained_on.wait() and write(snapshot, *arguments)
 
         def save(background):

@@ -22,7 +22,7 @@ from dist_runtime.record.plan import (
     Submission,
     Sweep,
 )
-from dist_runtime.scheduler.interface import JobView, Task
+from dist_runtime.scheduler.interface import JobView, Task, life_of
 from dist_runtime.scheduler.slurm import SlurmScheduler
 from dist_runtime.system import files
 
@@ -54,8 +54,8 @@ class FakeJob:
     def keep_others_off(self, nodes, batches):
         self.others_keep_off = nodes
 
-    def carry_on(self, batch, script, avoided, *, has_lost_node):
-        self.calls.append(("carry_on", avoided, has_lost_node))
+    def carry_on(self, batch, script, avoided, *, prefers_successor):
+        self.calls.append(("carry_on", avoided, prefers_successor))
         if isinstance(self.next_job, Exception):
             raise self.next_job
         return self.next_job
@@ -113,6 +113,12 @@ def make_queue_context(
         files.write(record.batch_file(0), batch)
         files.write(record.submission_file(0), Submission("7"))
     return replace(context, batch=batch, job=replace(context.job, task=task))
+
+
+def restarted(context, restarts):
+    """A later life of the same job."""
+    task = replace(context.job.task, life=life_of(context.job.task.job_id, restarts), restarts=restarts)
+    return replace(context, job=replace(context.job, task=task, calls=[]))
 
 
 class FakeClock:

@@ -21,7 +21,7 @@ from dist_runtime.record.status import Failure
 from dist_runtime.scheduler.commands import SlurmError
 from dist_runtime.scheduler.interface import AtLimit, Cancelled, JobView
 from dist_runtime.system import backoff
-from support.jobs import FakeClock, make_context
+from support.jobs import FakeClock, make_context, make_queue_context, restarted
 
 
 def finishes(state):
@@ -288,3 +288,91 @@ def test_a_stray_word_in_srun_args_ends_the_run_at_once(tmp_path):
     aftermath.close(context, "2", "srun: error: node0: task 0: Exited with exit code 2")
     assert (record(context)[0], context.job.calls) == ("failed", [])
     assert "hydra.launcher.srun_args" in context.record.read_status().attempts[0].failure.what
+
+
+def begun(context):
+    controller = JobController(context)
+    controller.begin()
+    return controller
+
+
+@pytest.mark.parametrize("restarts", [1, 3], ids=["the next life", "after two that never began"])
+def test_a_life_that_slurm_has_given_up_changes_nothing_more(tmp_path, restarts):
+    context = make_context(tmp_path, views=[JobView("requeued")])
+    old = begun(context)
+    old.writers[0].open_attempt()
+    assert attempt(begun(restarted(context, restarts)), finishes) == 0
+    assert old.writers[0].is_taken()
+    old.writers[0].note(saved_step=3)
+    state = AttemptState(2)
+    stops_on(signal.SIGTERM)(state)
+    assert conclude(old, state) == os.EX_TEMPFAIL
+    assert (record(context), context.job.calls) == (("completed", ["node_failure", "completed"]), [])
+
+
+@pytest.mark.parametrize("has_queue", [False, True])
+@pytest.mark.parametrize(
+    ("noted", "fails"),
+    [
+        (lambda life: {}, True),
+        (lambda life: {"saved_step": life + 1}, False),
+        (lambda life: {"announced_end": "preemption"}, False),
+    ],
+    ids=["no progress", "progress", "preempted"],
+)
+def test_a_run_that_takes_its_only_node_down_has_a_budget(tmp_path, has_queue, noted, fails):
+    context = make_queue_context(tmp_path, runs=1, slots=1) if has_queue else make_context(tmp_path)
+    for life in range(4):
+        (writer,) = begun(restarted(context, life)).writers
+        writer.open_attempt()
+        writer.note(**noted(life))
+    last = begun(restarted(context, 4))
+    assert bool(last.writers) != fails
+    if fails:
+        assert (record(context), last.leave()) == (("failed", ["node_failure"] * 4), 1)
+        assert "max_restarts=3 is used up" in context.sweep_record.run(0).read_status().reason
+
+
+@pytest.mark.parametrize("has_queue", [False, True])
+def test_a_run_that_was_cancelled_between_two_lives_is_not_left_running(tmp_path, has_queue):
+    context = make_queue_context(tmp_path, runs=2, slots=1) if has_queue else make_context(tmp_path, runs=2)
+    begun(context).writers[0].open_attempt()
+    context.sweep_record.run(0).cancel(0)
+    assert [writer.run.index for writer in begun(restarted(context, 1)).writers] == [1]
+    assert record(context)[0] == "cancelled"
+
+
+def test_a_run_that_is_cancelled_during_a_take_over_takes_no_other_with_it(tmp_path):
+    context = make_queue_context(tmp_path, runs=2, slots=2)
+    controller = begun(context)
+    controller.backlog.claim(is_idle=False)
+    for slot, writer in enumerate(controller.writers):
+        writer.open_attempt(slot)
+    context.job.view = lambda: context.sweep_record.run(0).cancel(0) or JobView("running")
+    assert aftermath.close(context) == os.EX_TEMPFAIL
+    assert [record(context, index)[0] for index in (0, 1)] == ["cancelled", "pending"]
+
+
+def test_a_queues_job_with_a_failed_run_ends_as_failed(tmp_path):
+    context = make_queue_context(tmp_path, runs=1, slots=2)
+    controller = begun(context)
+    attempt(controller, lambda state: state.fail(Failure("node0", "raised KeyError", "exception", 0)))
+    assert (controller.leave(), aftermath.close(context, "1", "srun: error: task 0 exited")) == (1, 1)
+
+
+def test_a_result_is_on_record_before_slurm_is_asked_about_nodes(tmp_path):
+    context, seen = make_context(tmp_path, runs=2, views=[JobView("ending", "timeout")]), []
+    context.sweep_record.create()
+    context.sweep_record.mark_bad_node("node9")
+    context.job.avoidable = lambda nodes, *_: seen.append(record(context)[0]) or nodes
+    attempt(begun(context), finishes, lambda state: state.signalled(signal.SIGTERM, "node0"))
+    assert seen == ["completed"]
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_job_with_time_min_gets_a_successor_only_if_that_can_go_on_record(tmp_path, monkeypatch, is_full):
+    context = make_context(tmp_path)
+    context = dataclasses.replace(context, batch=replace(context.batch, has_time_min=True))
+    controller = JobController(context)
+    attempt(controller, stops_on(signal.SIGUSR2), Disk(monkeypatch).fills_for(1000 * is_full))
+    assert context.job.calls == [("carry_on", [], not is_full)]

@@ -206,3 +206,9 @@ def test_any_directive_can_be_removed(option):
     text = script.render(sbatch_request.make_request(settings(**keys), plan(**keys), (1, 1), place, []))
     assert f"#SBATCH --{option}" not in text
     assert "#SBATCH --time=60" in text
+
+
+def test_a_file_of_excluded_nodes_is_read_at_submission(tmp_path):
+    (tmp_path / "bad").write_text("# flaky since May\nn1  # its fan\nn[3-4],n6\n")
+    assert directives(exclude=str(tmp_path / "bad"))["exclude"] == "n1,n[3-4],n6"
+    assert directives(exclude=str(tmp_path / "absent"))["exclude"] == str(tmp_path / "absent")

@@ -184,3 +184,21 @@ def test_a_rank_that_returns_early_is_the_apps_own_bug():
     state.hear(0, "a", Failed(Failure("a", "raised", "echo", 0)))
     ended_by, failure = what_ended(state, JobView("running"), is_foreground=False)
     assert not goes_on(attempt(ended_by, failure=failure))
+
+
+def test_ranks_that_slurm_kills_in_a_preemption_speak_against_no_node():
+    assert bad_nodes([attempt("preemption", failure=Failure("a", "died", "kill", 0))] * 3) == []
+
+
+@pytest.mark.parametrize(
+    ("ended", "words"),
+    [
+        (crash("exception", first=None), "before its first step"),
+        (crash("exception", can_resume=False), "no checkpoint"),
+        (crash("setup"), "cannot start"),
+        (attempt("crash"), "raise Interrupted itself"),
+    ],
+)
+def test_a_run_that_gets_no_restart_is_told_why(ended, words):
+    assert follows(ended).state == "failed"
+    assert words in follows(ended).reason

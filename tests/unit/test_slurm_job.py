@@ -30,7 +30,7 @@ def carry_on(tmp_path, monkeypatch):
     """Takes the answers of each command, in turn. Returns the next job, and the commands but squeue."""
     monkeypatch.setattr(slurm_job, "time", FakeClock())
 
-    def go(avoided=(), has_lost_node=False, **answers):
+    def go(avoided=(), prefers_successor=False, **answers):
         def run(*command, **_):
             ran.append(" ".join(command))
             queued = answers.get(command[0], [""])
@@ -42,7 +42,7 @@ def carry_on(tmp_path, monkeypatch):
         monkeypatch.setattr(commands, "run", run)
         job = slurm_job.SlurmJob(ENV, make_context(tmp_path).batch, lambda _: tmp_path / "no relay")
         found = job.carry_on(
-            make_context(tmp_path).batch, Path("job.sh"), list(avoided), has_lost_node=has_lost_node
+            make_context(tmp_path).batch, Path("job.sh"), list(avoided), prefers_successor=prefers_successor
         )
         return found, [command for command in ran if not command.startswith("squeue")]
 
@@ -125,3 +125,10 @@ def test_a_folder_that_refuses_a_request_for_the_relay_is_waited_out(tmp_path, m
     with pytest.raises(SlurmError, match="Permission denied") as raised:
         relay.run(tmp_path, ["scontrol", "requeue", "7"], 1)
     assert (raised.value.is_outage, raised.value.is_refusal) == (True, False)
+
+
+@pytest.mark.parametrize("said", ["Reached jobs per hour limit", "MaxJobCount limit reached"])
+def test_a_limit_on_new_jobs_does_not_keep_a_job_from_its_requeue(carry_on, said):
+    answers = {"squeue": [RUNNING] * 7 + [REQUEUED], "sbatch": [SlurmError(said)]}
+    job_id, ran = carry_on(["n1"], True, **answers)
+    assert (job_id, ran[:4]) == ("7_2", [*[SUCCESSOR] * 3, REQUEUE])

@@ -166,8 +166,8 @@ class AttemptMonitor:
             await self._on_disk(
                 writer.note, can_resume=state.can_resume, usage=state.usage, saved_in=state.saved_in, **latest
             )
-        if self._context.queue is not None and await self._on_disk(writer.is_taken):
-            self._end_within(0)  # SLURM has given this node up, and another job may have the run
+        if await self._on_disk(writer.is_taken):
+            self._end_within(0)  # SLURM has given this node up, and another life or job may have the run
         if not state.is_cancelled and await self._on_disk(writer.is_cancelled):
             state.is_cancelled = True
             self._ask_to_stop()

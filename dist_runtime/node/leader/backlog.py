@@ -1,5 +1,6 @@
 """The runs that a job has yet to do."""
 
+import contextlib
 from collections.abc import Callable
 
 from dist_runtime.node.context import JobContext
@@ -25,6 +26,13 @@ class Backlog:
 
     def open(self) -> None:
         """Make sure that the job holds a run, if any is left for it."""
+
+    def succeed_earlier_lives(self) -> None:
+        """Stop any that lives on where SLURM has given a node up, and settle the runs that they have left."""
+        self._close_earlier_lives()
+        for writer in [each for each in self._all if each.is_ours]:
+            if not writer.settle() and writer in self.writers:
+                self.remove(writer)
 
     def claim(self, *, is_idle: bool) -> StatusWriter | None:
         """Take on one more run. With `is_idle`, the job ends if there is none."""
@@ -56,6 +64,12 @@ class Backlog:
 
     def close(self) -> None:
         """Note that this life of the job will write no more."""
+
+    def _close_earlier_lives(self) -> None:
+        with contextlib.suppress(OSError):
+            for life in self._context.job.task.earlier_lives:
+                if not self._context.record.claim_closing(life):  # so it began, and closed those before it
+                    return
 
     def _first_writers(self) -> list[StatusWriter]:
         return [StatusWriter(self._context, run, self._may_write) for run in self._context.runs]

@@ -68,6 +68,7 @@ class JobController:
     def begin(self) -> None:
         """Take up what earlier lives of the job have left."""
         self.backlog.open()
+        self.backlog.succeed_earlier_lives()
         for writer in self.writers:
             writer.record.sweep_up()
         for first in self.writers[:1]:
@@ -86,7 +87,10 @@ class JobController:
         if self._is_taken():  # another life or job may have the run by now
             self._departure.steps.add("end")
             return False
-        goes_on = writer.end_attempt(state, view).state == "pending"
+        writer.end_attempt(state, view)
+        goes_on = writer.status.is_live
+        if is_done and not is_untroubled:  # the job may be killed while we wait for SLURM's commands
+            writer.write()
         bad_nodes.learn(self._context, writer.attempts, has_failed=writer.status.state == "failed")
         step, avoided = self._next_step(writer, state, view, goes_on)
         departure = self._departure
@@ -123,9 +127,7 @@ class JobController:
             self.backlog.write_all(state="cancelled", reason=CANCELLED)
         status: int | None = 1 if departure.has_disk_trouble else self.exit_status
         if departure.steps.isdisjoint(["cancel", "end"]) and self.backlog.has_runs():
-            # A successor must go on record, so with a disk in trouble a requeue is the better way.
-            has_lost_node = departure.has_lost_node and not departure.has_disk_trouble
-            status = self._carry_on(list(dict.fromkeys(departure.avoided)), has_lost_node)
+            status = self._carry_on(departure)
         if status is not None:
             self.backlog.close()
         return status
@@ -143,7 +145,8 @@ class JobController:
         if not under_way and self._is_closed():  # whoever closed it did not get as far as the requeue
             first = self.writers[0]
             has_lost_node = any(attempt.lost_hosts for attempt in first.attempts[-1:])
-            self._carry_on(self._nodes_to_avoid(first, could_stay=False), has_lost_node)
+            avoided = self._nodes_to_avoid(first, could_stay=False)
+            self._carry_on(_Departure(avoided=avoided, has_lost_node=has_lost_node))
             return os.EX_TEMPFAIL
         for writer in under_way or self.writers[:1]:
             writer.recall(state)
@@ -196,10 +199,14 @@ class JobController:
             time.sleep(_ASK_EVERY_S)
         return view
 
-    def _carry_on(self, avoided: list[str], has_lost_node: bool) -> int | None:
+    def _carry_on(self, departure: _Departure) -> int | None:
+        batch, avoided = self._context.batch, list(dict.fromkeys(departure.avoided))
+        # A requeued job would wait until SLURM gives a lost node up, and 22.05 then leaks its next GPUs.
+        # It would also keep a time limit that backfill has cut down. But a successor must go on record.
+        prefers_successor = (departure.has_lost_node or batch.has_time_min) and not departure.has_disk_trouble
         try:
             job_id = self._job.carry_on(
-                self._context.batch, self._context.script_file, avoided, has_lost_node=has_lost_node
+                batch, self._context.script_file, avoided, prefers_successor=prefers_successor
             )
         except Cancelled:
             self.backlog.write_all(state="cancelled", reason=CANCELLED)

@@ -74,7 +74,7 @@ class Dispatcher:
             room = self._room(slot, writer)
             if bool(room) != needing_room or not room.isdisjoint(placed):
                 continue
-            if not writer.is_cancelled():
+            if writer.settle():
                 return writer
             self._backlog.remove(writer)
         return None

@@ -40,6 +40,10 @@ class QueueBacklog(Backlog):
         self._is_relieved: bool | None = None  # asked only once
         super().__init__(context, may_write)
 
+    @property
+    def states(self) -> set[str]:
+        return super().states | ({"failed"} if self._life.has_failed_runs else set())
+
     def open(self) -> None:
         if self._life.ended is None and not self.writers:
             disk.insist(lambda: self._record.write(self._life))
@@ -91,7 +95,11 @@ class QueueBacklog(Backlog):
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # then SLURM tells the others
-            self._record.write(replace(self._life, ended=self._life.ended or time.time()))
+            ended, has_failed = self._life.ended or time.time(), "failed" in self.states
+            self._record.write(replace(self._life, ended=ended, has_failed_runs=has_failed))
+
+    def _close_earlier_lives(self) -> None:
+        """`open` has done so, as for the lives of other jobs."""
 
     def _first_writers(self) -> list[StatusWriter]:
         if self._life.ended is not None:  # other jobs may have its runs by now
@@ -153,7 +161,7 @@ class QueueBacklog(Backlog):
     def _take_up(self, run: Run) -> StatusWriter | None:
         """The writer for a run that has been claimed, unless it has ended or is cancelled."""
         writer = self._writer(run)
-        if writer is None or not writer.is_ours or writer.is_cancelled():
+        if writer is None or not writer.is_ours or (writer.is_cancelled() and not writer.settle()):
             return None
         writer.record.sweep_up()
         try:

@@ -129,7 +129,9 @@ def bad_nodes(attempts: list[Attempt]) -> list[str]:
     for attempt, gained in zip(attempts, _progress(attempts), strict=True):
         bad += attempt.lost_hosts
         # A move costs minutes in the queue. With progress, only the GPU's own errors speak against a node.
-        telling = ("gpus", "cuda") if gained else ("gpus", "cuda", "kill", "fault", "hang")
+        # So too after a preemption or a time limit, at which SLURM kills ranks.
+        is_excused = gained or attempt.ended_by not in _MISHAPS
+        telling = ("gpus", "cuda") if is_excused else ("gpus", "cuda", "kill", "fault", "hang")
         if (failure := attempt.failure) and failure.kind in telling:
             crashes[failure.host] += 1
             if failure.kind == "gpus" or crashes[failure.host] >= CRASHES_OF_A_BAD_NODE:
@@ -187,8 +189,8 @@ def _after_mishap(attempts: list[Attempt], max_restarts: int | None) -> Verdict:
     if shared := crowding.ran_short_of(last):
         return _after_shortage(shared, had_room=crowding.needs_to_itself(attempts[:-1]) in (shared, "job"))
     if last.ended_by != "node_failure" and not last.disk_trouble:
-        if not _may_pass(attempts, is_asked_for=max_restarts is not None):
-            return Verdict("failed")
+        if why := _why_no_restart(attempts, is_asked_for=max_restarts is not None):
+            return Verdict("failed", why)
         is_repeated = len(attempts) > 1 and _is_the_same(last.failure, attempts[-2].failure)
         if is_repeated and not _may_be_the_snapshot(attempts):
             return Verdict("failed", f"{what} twice in the same way")
@@ -213,16 +215,21 @@ def _after_shortage(shared: crowding.Shared, had_room: bool) -> Verdict:
     )
 
 
-def _may_pass(attempts: list[Attempt], is_asked_for: bool) -> bool:
-    """Whether the last attempt's failure could be a one-off, which a restart gets past."""
+def _why_no_restart(attempts: list[Attempt], is_asked_for: bool) -> str:
+    """Empty if the last attempt's failure could be a one-off, which a restart gets past."""
     failure = attempts[-1].failure
-    if failure is None or failure.kind == "setup":
-        return False
+    if failure is None:
+        return (
+            "its ranks stopped as if for a signal, but none was sent. Does the app raise Interrupted itself?"
+        )
+    if failure.kind == "setup":
+        return "it cannot start as it is set up"
     if failure.kind != "exception":
-        return True
-    if any(attempt.can_resume for attempt in attempts):
-        return failure.step is not None or any(attempt.steps for attempt in attempts)
-    return is_asked_for
+        return ""
+    if not any(attempt.can_resume for attempt in attempts):
+        return "" if is_asked_for else "it failed with no checkpoint to restart from"
+    has_stepped = failure.step is not None or any(attempt.steps for attempt in attempts)
+    return "" if has_stepped else "it failed before its first step"
 
 
 def _may_be_the_snapshot(attempts: list[Attempt]) -> bool:

@@ -15,7 +15,7 @@ from dist_runtime.node.leader.attempt_state import AttemptState
 from dist_runtime.node.rendezvous import never_arrived
 from dist_runtime.record import folder, metrics
 from dist_runtime.record.plan import FORMAT, Run
-from dist_runtime.record.status import Attempt, Failure, RunStatus
+from dist_runtime.record.status import CANCELLED, Attempt, Failure, RunStatus
 from dist_runtime.scheduler.interface import JobView
 from dist_runtime.system import backoff, disk, files
 from dist_runtime.system.files import DamagedRecord
@@ -79,6 +79,23 @@ class StatusWriter:
         """Whether another process has closed this life of the job."""
         return not self._may_write()
 
+    def settle(self) -> bool:
+        """Whether the run is to have another attempt. If not, and the record does not say so, it now does."""
+        if self.is_cancelled():
+            if self.status.state == "running":
+                self.write(state="cancelled", reason=CANCELLED)
+            return False
+        attempts = [_as_ended(attempt) for attempt in self.attempts]
+        # Nobody has judged an attempt that went down with all of its nodes.
+        if attempts and self.attempts[-1].ended_by is None and attempts[-1].ended_by == "node_failure":
+            follows = restart_policy.what_follows_for_run(attempts, self._context.batch.policy)
+            if follows.state == "failed":
+                self._amend(ended_by="node_failure")
+                self.write(state="failed", reason=follows.reason)
+                self.tell("")
+                return False
+        return True
+
     def open_attempt(self, slot: int = 0) -> None:
         """Put a new attempt on record as running."""
         self._add_attempt()
@@ -110,9 +127,10 @@ class StatusWriter:
             self._add_attempt()
         last = self.status.attempts[-1]
         state.steps, state.saved_step, state.can_resume = last.steps, last.saved_step, last.can_resume
+        state.is_cancelled = False  # the last run that it served for may have been
         state.lost = [never_arrived(host) for host in last.lost_hosts] or state.lost
 
-    def end_attempt(self, state: AttemptState, view: JobView) -> restart_policy.Verdict:
+    def end_attempt(self, state: AttemptState, view: JobView) -> None:
         """Close the open attempt and decide what follows for the run. The next `write` records both."""
         state.is_cancelled = state.is_cancelled or self.is_cancelled()
         ended_by, failure = restart_policy.what_ended(
@@ -149,7 +167,6 @@ class StatusWriter:
                 result = metrics.as_strict_json(latest).get(str(search.metric))
                 self._amend(result=result)
                 self.status = replace(self.status, result=result, stopped_early_at=state.stopped_early_at)
-        return follows
 
     def tell(self, outlook: str) -> None:
         """Log how the last attempt ended and what comes next, and add a failure to `failure.log`."""
@@ -230,11 +247,6 @@ class StatusWriter:
         return False
 
     def _add_attempt(self) -> None:
-        # An attempt that nobody closed was killed by SLURM, or went down with all of its nodes.
-        earlier = [
-            seen if seen.ended_by else replace(seen, ended_by=seen.announced_end or "node_failure")
-            for seen in self.status.attempts
-        ]
         task = self._task
         new = Attempt(
             self._plan,
@@ -245,8 +257,13 @@ class StatusWriter:
             life=task.life,
             slots=self._context.batch.slots,
         )
-        self.status = replace(self.status, attempts=[*earlier, new])
+        self.status = replace(self.status, attempts=[*map(_as_ended, self.status.attempts), new])
 
     def _amend(self, **changes: object) -> None:
         attempts = self.status.attempts
         self.status = replace(self.status, attempts=[*attempts[:-1], replace(attempts[-1], **changes)])
+
+
+def _as_ended(attempt: Attempt) -> Attempt:
+    """An attempt that nobody closed was killed by SLURM, or went down with all of its nodes."""
+    return attempt if attempt.ended_by else replace(attempt, ended_by=attempt.announced_end or "node_failure")

@@ -10,7 +10,7 @@ import msgspec
 from dist_runtime.errors import UsageError
 from dist_runtime.sweep.plan import sbatch_options
 from dist_runtime.sweep.plan.settings import Settings
-from dist_runtime.system.hostlist import expand_hosts
+from dist_runtime.system.hostlist import expand_hosts, inline_file
 from dist_runtime.system.words import did_you_mean
 
 _LEAST = {
@@ -84,6 +84,11 @@ def preloaded(settings: Settings) -> list[str] | None:
 def host_text(value: object) -> str | None:
     """`exclude` or `nodelist` in SLURM's notation."""
     return (",".join(map(str, value)) if isinstance(value, list) else str(value or "")) or None
+
+
+def excluded_hosts(settings: Settings) -> str | None:
+    """`exclude`, with a file's content in its place, since the nodes may not see that file."""
+    return inline_file(host_text(settings.exclude) or "") or None
 
 
 def why_unknown(key: str) -> str | None:

@@ -141,7 +141,7 @@ def _directives(settings: Settings, layout: Layout, gpus_per_node: int) -> Direc
         "ntasks": _tasks_if_not_per_node(settings, layout),
         "gpus-per-node": gpus_per_node if asks_per_node else None,
         "nodelist": validation.host_text(settings.nodelist),
-        "exclude": validation.host_text(settings.exclude),
+        "exclude": validation.excluded_hosts(settings),
         "signal": f"{'' if settings.use_srun else 'B:'}USR2@{notice_s(settings)}",
         "requeue": not settings.additional_parameters.get("no-requeue"),
     }

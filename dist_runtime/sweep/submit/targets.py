@@ -120,7 +120,7 @@ class SlurmTarget:
             replace(
                 batch,
                 sbatch_arguments=script.sbatch_arguments(asked),
-                exclude=validation.host_text(settings.exclude),
+                exclude=validation.excluded_hosts(settings),
                 hidden_variables=asked.hidden_variables,
                 has_time_min=bool(asked.directives.get("time-min")),
                 names_clusters=bool(asked.directives.get("clusters")),
