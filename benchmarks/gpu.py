@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import rows
+from benchmarks import inside, rows
 from benchmarks.lab import OURS, ROOT, TORCHRUN
 
 _RUNS = 3
@@ -44,14 +44,8 @@ def _start_and_restart(contender: str) -> dict[str, float]:
 def _saves() -> Iterator[str]:
     first, *turns = _notes_of("calls.py", *_LAUNCHER, "+what=saves", f"+runs={_SAVES}")
     times = {name: [note["times"][name] for note in turns] for name in turns[0]["times"]}
-    yield rows.ratio("Stall for a periodic save of 1 GiB", "s", times, dict.fromkeys(times.keys() - {OURS}))
-    (late,) = _notes_of("calls.py", *_LAUNCHER, "+what=late_first_save")
-    what, copies = "Stall for an attempt's first periodic save of 1 GiB", {"one copy": times["one copy"]}
-    yield rows.ratio(
-        f"{what}, at its first step", "s", {OURS: [first["stall_s"]], **copies}, {"one copy": None}
-    )
-    stalls = {OURS: [late["stall_s"]], **copies, "the longest stall before it": [late["longest_earlier_s"]]}
-    yield rows.ratio(f"{what}, after 10 s of steps", "s", stalls, {"one copy": None})
+    late = _notes_of("calls.py", *_LAUNCHER, "+what=late_first_save")
+    return inside.save_rows(times, first["stall_s"], late)
 
 
 def main() -> None:

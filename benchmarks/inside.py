@@ -34,18 +34,21 @@ def save(lab: Lab, runs: int) -> Iterator[str]:
     with lab.turn("calls.py") as turn:
         turn.start(OURS, 1, 1, "+what=saves", f"+runs={runs}")
         times, first = _times(turn, runs, 1), turn.await_note("first save")["stall_s"]
+    return save_rows(times, first, [_late_first_save(lab) for _ in range(runs)])
+
+
+def save_rows(times: dict[str, list[float]], first_s: float, late: list[dict[str, Any]]) -> Iterator[str]:
+    """The rows for periodic saves, for one at the first step, and for first saves that come later."""
     most = {"`torch.save` + fsync": 0.3, "one copy": 1.5}
     yield rows.ratio("Stall for a periodic save of 1 GiB", "s", times, most)
-    firsts = {OURS: [first], "one copy": times["one copy"]}
-    what = "Stall for an attempt's first periodic save of 1 GiB"
-    yield rows.ratio(f"{what}, at its first step", "s", firsts, {"one copy": 2})
-    notes = [_late_first_save(lab) for _ in range(runs)]
-    late = {
-        OURS: [note["stall_s"] for note in notes],
-        "one copy": times["one copy"],
-        "the longest stall before it": [note["longest_earlier_s"] for note in notes],
+    what, copies = "Stall for an attempt's first periodic save of 1 GiB", {"one copy": times["one copy"]}
+    yield rows.ratio(f"{what}, at its first step", "s", {OURS: [first_s], **copies}, {"one copy": 2})
+    stalls = {
+        OURS: [note["stall_s"] for note in late],
+        **copies,
+        "the longest stall before it": [note["longest_earlier_s"] for note in late],
     }
-    yield rows.ratio(f"{what}, after 10 s of steps", "s", late, {"one copy": 2})
+    yield rows.ratio(f"{what}, after 10 s of steps", "s", stalls, {"one copy": 2})
 
 
 def _late_first_save(lab: Lab) -> dict[str, Any]:

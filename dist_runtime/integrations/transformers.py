@@ -47,18 +47,15 @@ class ResumeCallback(_callback.BaseCallback, TrainerCallback):
 
     def latest(self) -> str | None:
         """The newest whole checkpoint. In a run that has yet to save, that of `start_from`, or None."""
-        # Here, since a callback that is added to a finished Trainer gets no on_init_end.
-        _keep_the_epoch_when_skipping()
-        _note_settings_when_loading()
+        _install_patches()  # a callback that is added to a finished Trainer gets no on_init_end
         checkpoint = self._latest()
         return (
             str(checkpoint / f"checkpoint-{integrity.read_manifest(checkpoint).step}") if checkpoint else None
         )
 
     def on_init_end(self, args: Any, *_: object, **__: object) -> None:
-        _keep_the_epoch_when_skipping()
+        _install_patches()
         args.restore_callback_states_from_checkpoint = True  # or early stopping would count from 0 again
-        _note_settings_when_loading()
 
     def on_train_begin(self, args: Any, state: Any, *_: object, **__: object) -> None:
         guards.check(internals.SAVE_CHECKPOINT)
@@ -167,37 +164,33 @@ def _warn_of_what_does_not_resume(trainer: Any) -> None:
 
 
 @functools.cache
-def _keep_the_epoch_when_skipping() -> None:
+def _install_patches() -> None:
+    guards.wrap_on_import(internals.SKIP_BATCHES, _skip_in_the_same_epoch)
+    guards.wrap_on_import(internals.LOAD_OPTIMIZER, _load_noting_settings)
+
+
+def _skip_in_the_same_epoch(original: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
     """Give the loader of a resumed epoch that epoch's number.
 
     Transformers 4 resumes in a new loader that counts as epoch 0, and so shuffles as for that.
     """
-
-    def skip(original: Callable[..., Any], _: object, args: Any, kwargs: Any) -> Any:
-        skipping, whole = original(*args, **kwargs), args[0] if args else kwargs["dataloader"]
-        if hasattr(whole, "iteration") and hasattr(skipping, "set_epoch"):
-            skipping.set_epoch(whole.iteration)
-        return skipping
-
-    guards.wrap_on_import(internals.SKIP_BATCHES, skip)
+    skipping, whole = original(*args, **kwargs), args[0] if args else kwargs["dataloader"]
+    if hasattr(whole, "iteration") and hasattr(skipping, "set_epoch"):
+        skipping.set_epoch(whole.iteration)
+    return skipping
 
 
-@functools.cache
-def _note_settings_when_loading() -> None:
+def _load_noting_settings(original: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> None:
     """Step in between building the optimizer and restoring it, where the Trainer calls no callback."""
-
-    def load(original: Callable[..., Any], trainer: Any, args: Any, kwargs: Any) -> None:
-        path = args[0] if args else kwargs["checkpoint"]
-        ours = next(
-            (each for each in trainer.callback_handler.callbacks if isinstance(each, ResumeCallback)), None
-        )
-        if ours is not None:
-            ours._resumption = _resume(ours, trainer, path)
-        original(*args, **kwargs)
-        if ours is not None and ours._resumption is not None:
-            ours._resumption.finish()
-
-    guards.wrap_on_import(internals.LOAD_OPTIMIZER, load)
+    path = args[0] if args else kwargs["checkpoint"]
+    ours = next(
+        (each for each in trainer.callback_handler.callbacks if isinstance(each, ResumeCallback)), None
+    )
+    if ours is not None:
+        ours._resumption = _resume(ours, trainer, path)
+    original(*args, **kwargs)
+    if ours is not None and ours._resumption is not None:
+        ours._resumption.finish()
 
 
 def _resume(callback: ResumeCallback, trainer: Any, path: str | None) -> _callback.Resumption:
