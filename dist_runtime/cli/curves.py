@@ -113,10 +113,8 @@ def search_charts(search: Search, views: Sequence[RunState], began: float) -> li
     )
     if not trials:
         return []
-    name, axis = (
-        search.metric or "result",
-        Axis.around(_without_blow_ups([(0, each)] for each in values.values())),
-    )
+    name, top = search.metric or "result", min(values.values(), key=lambda each: badness(search, each))
+    axis = Axis.around([top, *_without_blow_ups([(0, each)] for each in values.values())])
     ends = {
         view.index: [(((view.attempts[-1].ended or began) - began) / 60, values[view.index])]
         for view in trials
@@ -169,4 +167,5 @@ def _without_blow_ups(lines: Iterable[Sequence[Point]]) -> list[float]:
     usual = statistics.median_low(max(map(abs, line)) for line in values)
     starts = statistics.median_low(abs(line[0]) for line in values)
     limit = 100 * min(usual, 1000 * starts or math.inf) or math.inf
-    return [value for line in values for value in line if abs(value) <= limit]
+    # An accuracy may well rise a hundredfold from chance.
+    return [value for line in values for value in line if abs(value) <= max(limit, 1)]

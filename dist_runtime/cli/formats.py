@@ -16,7 +16,7 @@ _WIDEST = 60
 
 def print_csv(rows: Sequence[Mapping[str, Any]]) -> None:
     """Print CSV. A text that a spreadsheet would take for a formula gets an apostrophe before it."""
-    columns = _columns(rows)
+    columns = columns_of(rows)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     writer = csv.writer(sys.stdout)
     writer.writerow(map(_csv_cell, columns))
@@ -30,7 +30,7 @@ def print_json(value: object) -> None:
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     """Print aligned columns, without those that are empty. rich would take seconds for 1,000 rows."""
-    columns = [[_text(name), *(_text(row.get(name)) for row in rows)] for name in _columns(rows)]
+    columns = [[_text(name), *(_text(row.get(name)) for row in rows)] for name in columns_of(rows)]
     padded = []
     for cells in (cells for cells in columns if any(cells[1:])):
         width = max(map(cell_len, cells))
@@ -38,7 +38,7 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     print("\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True)))
 
 
-def _columns(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 

@@ -44,20 +44,32 @@ def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:
     own = folder.rank_log(output_dir, rank)
     if rank != 0:
         return [own]
-    if own.exists():  # the run shared its job with others
-        return [own, folder.failure_log(output_dir)]
-    if opened.sweep.is_local:  # its streams went to the terminal
-        return [*sorted(output_dir.glob("*.log")), folder.failure_log(output_dir)]
+    # While a run shares its job, rank 0 has a log of its own too. `resume` may have changed that.
+    batches = [batch for batch, _ in opened.sweep_state.contents.batches.values()]
+    alone = {
+        batch.plan
+        for batch in batches
+        if not batch.shares_jobs and any(run.index == view.index for run in batch.runs)
+    }
+    if opened.sweep.is_local:  # its streams may have gone to the terminal
+        hydras = sorted(output_dir.glob("*.log")) if alone or not own.exists() else []
+        return [own, *hydras, folder.failure_log(output_dir)]
     if view.queue and not view.attempts:  # its job's logs are those of other runs
         return []
-    patterns = {batch.logs for batch, _ in opened.sweep_state.contents.batches.values() if batch.logs}
+    jobs = [*((attempt.plan, attempt.job_id) for attempt in view.attempts), (view.plan, view.job_id)]
+    shown = dict.fromkeys(job for plan, job in jobs if job and (plan in alone or not own.exists()))
     folders = [
         LogFolder(opened.sweep_state.record.locate(opened.sweep, Path(base)), below)
-        for base, below in patterns
+        for base, below in {batch.logs for batch in batches if batch.logs}
     ]
-    jobs = dict.fromkeys(filter(None, [*(attempt.job_id for attempt in view.attempts), view.job_id]))
     return [
-        path for job in jobs for logs in folders for path in (logs.batch_log(job), *logs.first_task_logs(job))
+        *([own, folder.failure_log(output_dir)] if own.exists() else []),
+        *(
+            path
+            for job in shown
+            for logs in folders
+            for path in (logs.batch_log(job), *logs.first_task_logs(job))
+        ),
     ]
 
 

@@ -82,7 +82,7 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
         *filter(None, [best.why_cut_short(opened.sweep_state.record, views)]),
     ):
         click.echo(display.printable(warning))
-    for problem in (*opened.problems, *(view.reason for view in views if view.is_damaged)):
+    for problem in opened.problems_with(views):
         click.echo(display.printable(problem), err=True)
 
 
@@ -279,6 +279,10 @@ def _wait(opened: Opened, indices: set[int] | None = None) -> None:
     if any(view.is_live for view in opened.sweep_state.look(asking=False)):
         if opened.problems:
             raise UsageError(f"There is no telling when these runs end: {opened.problems[0]}")
+        if not opened.sweep_state.record.is_home_of(opened.sweep):
+            raise UsageError(
+                f"This sweep was made in {opened.sweep.folder}, and its jobs write there. Wait for it there."
+            )
         if not opened.sweep_state.is_local:
             require_slurm()
     with detach.quietly(opened.sweep_state):

@@ -1,17 +1,23 @@
 """A sweep's results as flat rows, for `load_results()` and `dist-sweep results`."""
 
+import contextlib
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dist_runtime.cli.selection import Opened, open_sweep
+from dist_runtime.cli import formats
+from dist_runtime.cli.selection import Opened, open_sweep, sweeps_below
 from dist_runtime.errors import UsageError
 from dist_runtime.rank.checkpoint import directory
 from dist_runtime.record import metrics
 from dist_runtime.record.folder import RECORD_NAME
 from dist_runtime.sweep import overrides
+from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.run_state import RunState
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -33,7 +39,8 @@ def load_results(dir: str | os.PathLike[str], *, history: bool = False) -> list[
 
 def read_rows(folder: str | None, *, history: bool) -> Iterable[Row]:
     """`load_results`, which reads the histories only as their rows are taken."""
-    if foreign := _without_launcher(Path(folder or ".").absolute()):
+    foreign = _without_launcher(Path(folder or ".").absolute())
+    if foreign and not (folder is None and _has_sweep()):
         return (
             _history_rows(foreign.items())
             if history
@@ -41,11 +48,20 @@ def read_rows(folder: str | None, *, history: bool) -> Iterable[Row]:
         )
     opened = open_sweep(folder)
     views = opened.sweep_state.look(asking=not history)
+    for problem in opened.problems_with(views):
+        log.warning("%s", display.printable(problem))
     if history:
         return _history_rows(
             (view.index, path) for view in views if view.attempts and (path := opened.output_dir(view))
         )
     return _same_columns(_row(opened, view) for view in views)
+
+
+def _has_sweep() -> bool:
+    """Whether the other commands find one here. A script may have left stray metrics in the project."""
+    with contextlib.suppress(UsageError):
+        return bool(sweeps_below(Path.cwd()))
+    return False
 
 
 def _row(opened: Opened, view: RunState) -> list[Row]:
@@ -127,7 +143,7 @@ def _without_launcher(folder: Path) -> dict[int, Path]:
 
 def sort_rows(rows: list[Row], key: str) -> list[Row]:
     """The rows by a column, from its highest if the key begins with a minus. NaN and gaps come last."""
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+    columns = formats.columns_of(rows)
     candidates = (key, key.removeprefix("-"), f"result.{key.removeprefix('-')}")
     if (name := next((each for each in candidates if each in columns), None)) is None:
         if rows:

@@ -40,6 +40,10 @@ class Opened:
         own = [str(self._sweep)] if isinstance(self._sweep, DamagedRecord) else []
         return [*own, *self.sweep_state.contents.problems.values()]
 
+    def problems_with(self, views: Sequence[RunState]) -> list[str]:
+        """`problems`, and the damage to these runs' records."""
+        return [*self.problems, *(view.reason for view in views if view.is_damaged)]
+
     def locate(self, path: Path) -> Path:
         """Where a path on record is now, if the sweep folder has been moved."""
         return (
@@ -56,6 +60,8 @@ class Opened:
 
 def open_sweep(folder: str | None) -> Opened:
     """Open the sweep in this folder, or else the newest below it."""
+    if folder == "":  # as from a variable that is not set
+        raise UsageError("The sweep's folder is an empty text. Give a folder, or none for the newest sweep.")
     record = SweepRecord(sweeps_below(Path(os.path.abspath(folder or ".")))[-1])
     if folder is not None and record.sweep_dir in Path(os.path.abspath(folder)).parents:
         raise UsageError(f"{folder} lies inside a sweep. Give {record.sweep_dir}, and then a run's number.")
@@ -153,7 +159,17 @@ def sweeps_below(start: Path) -> list[Path]:
         raise UsageError(
             f"No sweep of dist_slurm or dist_local is found in or below {start}. Give its folder."
         )
-    return sorted(found, key=lambda folder: SweepRecord(folder).sweep_file.stat().st_mtime)
+    return sorted(found, key=_newness)
+
+
+def _newness(folder: Path) -> tuple[float, bool]:
+    """When the sweep was made. It counts as newer than its copies."""
+    record = SweepRecord(folder)
+    try:
+        sweep = record.read_sweep()
+    except (OSError, DamagedRecord):
+        return record.sweep_file.stat().st_mtime, False
+    return sweep.created, record.is_home_of(sweep)
 
 
 def _subfolders(folder: Path) -> list[Path]:

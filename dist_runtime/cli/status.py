@@ -16,7 +16,7 @@ def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:
     search = opened.sweep_state.contents.search
     return {
         "folder": str(opened.sweep_state.record.sweep_dir),
-        "problems": [*opened.problems, *(view.reason for view in views if view.is_damaged)],
+        "problems": opened.problems_with(views),
         "search": search and _search(search, views),
         "cut_short": bool(best.why_cut_short(opened.sweep_state.record, views)),
         "runs": [_run(opened, view) for view in views],

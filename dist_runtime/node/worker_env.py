@@ -64,7 +64,6 @@ def assignments(
 ) -> list[Assignment]:
     """What each rank of this task is told for an attempt, its environment included."""
     task, layout, run = context.job.task, context.batch.layout, start.run
-    shares_job = context.batch.runs_per_job > 1 or context.queue is not None
     recordings = folder.flight_recorder_prefix(
         folder.output_dir(context.sweep, run, start.first_job_id), start.attempt.number
     )
@@ -95,7 +94,7 @@ def assignments(
             rank=place.rank,
             notice_s=context.batch.policy.signal_delay_s,
             scratch_dir=scratch_dir,
-            has_own_log=place.rank != 0 or (shares_job and not context.has_terminal),
+            has_own_log=place.rank != 0 or (context.batch.shares_jobs and not context.has_terminal),
             env=shared | torchrun_environment(place, start.master_address, start.master_port),
             search=context.batch.search,
             takes_snapshots=start.takes_snapshots and run.check is None,

@@ -76,6 +76,7 @@ def log_to_own_file(run_dir: Path, rank: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     own = logging.FileHandler(path)
     own.setFormatter(shared[0].formatter)
+    own.level, own.filters = shared[0].level, shared[0].filters
     for handler in shared:
         root.removeHandler(handler)
         handler.close()

@@ -83,7 +83,9 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
     torch_patches.destroy_gloo_without_the_gil()
     place = placement.detect(os.environ)
     devices = _devices(place, backend)
-    if devices[0].type == "cuda":
+    if devices[0].type == "cuda" and _has_another_place(place):  # its app has spawned it and chosen its GPU
+        devices = (torch.device("cuda", torch.cuda.current_device()),)
+    elif devices[0].type == "cuda":
         torch.cuda.set_device(devices[0])
         numbers = [device.index for device in devices]
         accelerate.use_devices(numbers, place.local_rank, place.local_world_size)
@@ -176,10 +178,18 @@ def _join(
     return output_dir
 
 
+def _has_another_place(place: Placement) -> bool:
+    """Whether this process is in a group that its environment does not describe."""
+    return dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (
+        place.rank,
+        place.world_size,
+    )
+
+
 def _adopt(place: Placement) -> tuple[Placement, Path]:
     """Describe a group that the app or a framework made."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    if (rank, world_size) != (place.rank, place.world_size):
+    if _has_another_place(place):
         place = Placement(rank=rank, local_rank=rank, world_size=world_size, local_world_size=world_size)
     if link.current() is not None:
         return place, hydra_run.output_dir()

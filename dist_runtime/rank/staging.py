@@ -43,14 +43,15 @@ def stage(path: str | os.PathLike[str], *, directory: str | os.PathLike[str] | N
     if not source.exists():
         raise FileNotFoundError(f"There is no {source} to stage. Give a file or folder that the nodes share.")
     with progress.own.busy():
-        home = _job_folder(directory) / hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
+        identity = hashlib.sha256(os.fsencode(source.resolve() / source.name)).hexdigest()[:16]
+        home = _job_folder(directory) / identity
         home.mkdir(exist_ok=True)
         if not (home / "whole").exists():
             log.info("Staging %s on %s: one rank copies, and the others wait", source, socket.gethostname())
         with leases.locked(home, fcntl.LOCK_EX):
             if not (home / "whole").exists():
                 _copy(source, home)
-    return next((home / "whole").iterdir())
+    return home / "whole" / source.name
 
 
 def _copy(source: Path, home: Path) -> None:

@@ -235,6 +235,10 @@ class SweepRecord:
     def output_dir(self, sweep: Sweep, run: Run, first_job_id: str) -> Path:
         return self.locate(sweep, output_dir(sweep, run, first_job_id))
 
+    def is_home_of(self, sweep: Sweep) -> bool:
+        """Whether this is where the sweep was made and its runs write, and not a copy or a later place."""
+        return os.path.realpath(sweep.folder) == os.path.realpath(self.sweep_dir)
+
     def locate(self, sweep: Sweep, path: Path) -> Path:
         """Where a path is now, if the sweep folder has been moved."""
         return self.sweep_dir / path.relative_to(sweep.folder) if path.is_relative_to(sweep.folder) else path

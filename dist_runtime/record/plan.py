@@ -220,6 +220,11 @@ class Batch(Struct, frozen=True):
     def jobs(self) -> int:
         return self.job_count or -(-len(self.runs) // self.runs_per_job)
 
+    @property
+    def shares_jobs(self) -> bool:
+        """Whether a job may have several runs."""
+        return self.runs_per_job > 1 or self.queue is not None
+
     def runs_of(self, position: int) -> list[Run]:
         return self.runs[position * self.runs_per_job : (position + 1) * self.runs_per_job]
 

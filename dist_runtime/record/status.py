@@ -107,6 +107,11 @@ class Attempt(Struct, frozen=True):
     result: Any = None  # the run's, if this completed it; `resume --set` may take the run further
 
     @property
+    def presumed_end(self) -> EndedBy:
+        """If nobody has closed it, it was killed by SLURM or went down with all of its nodes."""
+        return self.announced_end or "node_failure"
+
+    @property
     def account(self) -> str:
         """The cause first, and then what followed from it."""
         return "\n".join(filter(None, [self.failure.report if self.failure else "", self.secondary_failures]))

@@ -11,7 +11,7 @@ _OUTAGE = re.compile(
     "Socket timed out|Unable to contact|temporarily un|Zero Bytes|Transport endpoint|connection failure"
     "|printed no job id|timed out after|Unexpected m|standby mode|[Aa]uthentication|Rate limit"
 )
-_LIMIT_ON_NEW_JOBS = re.compile("MaxJobCount|jobs per hour")
+_LIMIT_ON_NEW_JOBS = re.compile("MaxJobCount|jobs per hour|unable to accept job")
 _REFUSAL = re.compile(
     "invalid|unrecognized option|requires an argument|ambiguous|mutually exclusive|disabled|denied|permitted"
     "|violates|not available|not be satisfied|dependency problem|already (finish|complet)|pending"

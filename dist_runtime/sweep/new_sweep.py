@@ -97,11 +97,12 @@ class NewSweep:
             if is_ours := self._record.add_plan(Plan(number, time.time(), code, groups)):
                 self._submitter.submit(groups)
             return is_ours
-        except UsageError:
-            if self._record.numbers("batches") and self._code:
+        except BaseException as error:
+            is_refusal = isinstance(error, UsageError)
+            if self._code and not self._record.numbers("batches" if is_refusal else "plans"):
+                shutil.rmtree(self._record.path)  # nothing can go on, so the next try may have the folder
+            elif self._code and is_refusal:
                 log.warning("%s", detach.farewell(self._sweep_state))
-            elif self._code:  # nothing is queued, so the corrected command may have the same folder
-                shutil.rmtree(self._record.path)
             raise
 
     def _list_code(self, name: str) -> code_snapshot.Listing:

@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -104,7 +103,7 @@ def _with_changes(
 
 
 def _refuse_unless_safe(sweep_state: SweepState, sweep: Sweep) -> None:
-    if Path(sweep.folder).resolve() != sweep_state.record.sweep_dir.resolve():
+    if not sweep_state.record.is_home_of(sweep):
         raise UsageError(
             f"This sweep was made in {sweep.folder}, and its runs write there. Move it back to resume it."
         )

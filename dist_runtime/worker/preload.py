@@ -5,6 +5,7 @@ import gc
 import importlib
 import importlib.resources
 import os
+import random
 import sys
 import traceback
 from collections.abc import Iterator
@@ -87,6 +88,7 @@ def _warm_up_parsers() -> None:
 
 def _import_checked(name: str) -> None:
     error, before = None, set(sys.modules)
+    seeds = _seeds(after_a_draw=True)
     with _rank_variables_read() as read:
         try:
             importlib.import_module(name)
@@ -99,8 +101,24 @@ def _import_checked(name: str) -> None:
         raise StartupError(
             f"cannot import {name} ({error!r}). Install it, or take it out of hydra.launcher.preload."
         )
+    if _seeds() != seeds:  # a forked rank's generators are seeded afresh
+        raise Unsafe(name, "seeds a random generator")
     if _has_started_cuda():
         raise Unsafe(name, "starts CUDA, which does not survive a fork")
+
+
+def _seeds(after_a_draw: bool = False) -> list[object]:
+    """What seeding changes in the global generators. After a first draw, the next few hundred do not."""
+    import numpy as np
+    import torch
+
+    if after_a_draw:
+        random.random(), np.random.random()
+    return [
+        torch.initial_seed(),
+        random.getstate()[1][0],
+        np.random.get_state(legacy=False)["state"]["key"][0],
+    ]
 
 
 def _forget_half_imported(before: set[str]) -> None:

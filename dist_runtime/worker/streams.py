@@ -45,7 +45,9 @@ class _Log(io.FileIO):
 
 
 def _like(stream: TextIO, fd: int) -> TextIO:
-    return io.TextIOWrapper(_Log(fd, "w", closefd=False), stream.encoding, stream.errors, write_through=True)
+    like = io.TextIOWrapper(_Log(fd, "w", closefd=False), stream.encoding, stream.errors, write_through=True)
+    like.mode = "w"  # type: ignore[misc]
+    return like
 
 
 def _is_file(fd: int) -> bool:

@@ -106,3 +106,20 @@ def test_ranks_are_bound_to_the_cpus_near_their_gpus(project, env):
     project.app("report(cpus=sorted(os.sched_getaffinity(0)))")
     project.sweep("gpus_per_node=2", **env).succeeds()
     assert [row["cpus"] for row in project.reports()] == ([cpus, cpus] if env else domains)
+
+
+def test_workers_that_the_app_spawns_keep_the_gpus_that_it_chose(project):
+    project.app(
+        top="""
+            import torch, torch.distributed as dist
+
+            def worker(index):
+                torch.cuda.set_device(index)
+                dist.init_process_group("gloo", init_method=f"file://{HERE}/store", rank=index, world_size=2)
+                report(index=index, devices=[dist_runtime.init().device.index, torch.cuda.current_device()])
+                dist.barrier()
+        """,
+        body="torch.multiprocessing.spawn(worker, nprocs=2)",
+    )
+    project.python().succeeds()
+    assert sorted(row["devices"] for row in project.reports()) == [[0, 0], [1, 1]]

@@ -129,7 +129,7 @@ def test_what_is_code(project, with_git):
 
 def test_earlier_outputs_do_not_make_a_clean_commit_dirty(project):
     project.write("a.py", "")
-    project.write("multirun/1/multirun.yaml", "")
+    project.write("multirun/1/multirun.yaml", "hydra:\n  runtime:\n    config_sources: []")
     project.git("init", "-q")
     project.git("add", "a.py")
     project.git("commit", "-qm", "first")
@@ -196,3 +196,37 @@ def test_ignored_linked_and_far_configs_and_modules_are_frozen_too(project):
     (project.path / "aside").rename(purged)
     project.cli("resume").succeeds()
     assert [run["result"] for run in project.runs()] == [["OLD"] * 5] * 2
+
+
+def test_groups_deep_behind_a_link_and_a_config_named_multirun_are_composed(project):
+    project.app("return [cfg.shared.model.width, cfg.mode.name]")
+    project.write("../common/model/small.yaml", "width: 3")
+    (project.path / "shared").symlink_to("../common")
+    project.write("mode/multirun.yaml", "name: many")
+    project.write("mode/single.yaml", "name: one")
+    project.sweep(NO_TORCH, "+shared/model=small", "+mode=single,multirun").succeeds()
+    assert [run["result"] for run in project.runs()] == [[3, "one"], [3, "many"]]
+
+
+def test_a_link_to_packages_is_frozen_and_one_to_data_is_not(project):
+    for link, name in (("third_party", "lib/__init__.py"), ("data", "set/download.py")):
+        project.write(f"../{link}/{name}", "")
+        (project.path / link).symlink_to(f"../{link}")
+    listing = code_snapshot.list_code(
+        Code([str(project.path)]), project.path / "sweep", project.path / "copy"
+    )
+    assert [link.name for link in listing.links] == ["third_party"]
+    assert project.path.parent / "third_party/lib/__init__.py" in listing.sizes
+
+
+def test_a_signal_during_the_copy_leaves_the_folder_free(project):
+    project.app(
+        "pass",
+        top="""
+            if os.environ.get("INTERRUPT"):
+                import shutil
+                shutil.copy = lambda *_: signal.raise_signal(signal.SIGTERM)
+        """,
+    )
+    assert "Nothing was submitted" in project.sweep(NO_TORCH, INTERRUPT="1").fails()
+    project.sweep(NO_TORCH).succeeds()

@@ -151,6 +151,29 @@ def test_preload_imports_once_and_leaves_out_what_a_fork_would_break(project):
     assert "Not preloading eager: importing it starts CUDA" in output
 
 
+@pytest.mark.parametrize(
+    ("seeding", "draw"),
+    [
+        ("random.seed(1)", "random.random()"),
+        slow("numpy.random.seed(1)", "numpy.random.random()"),
+        slow("torch.manual_seed(1)", "torch.rand(1).item()"),
+    ],
+)
+def test_a_module_that_sets_a_seed_is_not_preloaded(project, seeding, draw):
+    project.write(
+        "draws.py", "import os, random, numpy; PID = os.getpid(); random.random(); numpy.random.rand()"
+    )
+    project.write("seeds.py", f"import random, numpy, torch; {seeding}")
+    project.app(
+        f"import draws, seeds, random, numpy, torch; report(drawn={draw}, is_own=draws.PID == os.getpid())"
+    )
+    assert (
+        "Not preloading seeds: importing it seeds" in project.sweep(f"{TWO} preload=[draws,seeds]").succeeds()
+    )
+    first, second = project.reports()
+    assert (first["drawn"], first["is_own"]) == (second["drawn"], False)
+
+
 def test_a_preload_that_does_not_import_fails_at_once(project):
     project.app("pass")
     assert "take it out of hydra.launcher.preload" in project.sweep("preload=[no_such_module]").fails()

@@ -142,3 +142,13 @@ def test_a_slow_copy_and_the_wait_for_it_are_no_hang(project):
     """)
     project.sweep(f"ranks_per_node=2 hang_timeout_s=2 max_restarts=0 {NO_TORCH}").succeeds()
     assert project.values() == ["slow"]
+
+
+def test_the_copy_is_found_beside_other_files_and_under_each_name(tmp_path, disk):
+    (tmp_path / "set.tar").touch()
+    (tmp_path / "alias.tar").symlink_to("set.tar")
+    local = stage(tmp_path / "set.tar", directory=disk)
+    for name in "abcdefgh":
+        (local.parent / name).touch()
+    assert stage(tmp_path / "set.tar", directory=disk) == local
+    assert stage(tmp_path / "alias.tar", directory=disk).name == "alias.tar"

@@ -376,3 +376,13 @@ def test_a_job_with_time_min_gets_a_successor_only_if_that_can_go_on_record(tmp_
     controller = JobController(context)
     attempt(controller, stops_on(signal.SIGUSR2), Disk(monkeypatch).fills_for(1000 * is_full))
     assert context.job.calls == [("carry_on", [], not is_full)]
+
+
+def test_a_survivor_does_not_take_back_a_result_that_is_on_record(tmp_path):
+    context = make_context(tmp_path)
+    leader = begun(context)
+    leader.writers[0].open_attempt()
+    (survivor,) = JobController(context).writers
+    leader.writers[0].write(state="completed")
+    survivor.write(state="pending")
+    assert record(context)[0] == "completed"

@@ -194,8 +194,8 @@ def test_ranks_that_slurm_kills_in_a_preemption_speak_against_no_node():
     ("ended", "words"),
     [
         (crash("exception", first=None), "before its first step"),
-        (crash("exception", can_resume=False), "no checkpoint"),
-        (crash("setup"), "cannot start"),
+        (crash("exception", can_resume=False), "no Checkpointer"),
+        (crash("setup"), "in the same way"),
         (attempt("crash"), "raise Interrupted itself"),
     ],
 )

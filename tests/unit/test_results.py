@@ -4,16 +4,18 @@ import csv
 import io
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
+from msgspec import structs
 from rich.console import Console
 
 from dist_runtime import load_results
 from dist_runtime.cli import curves, main, selection
 from dist_runtime.errors import UsageError
-from dist_runtime.record.plan import FORMAT, Code, Group, Plan, Run
+from dist_runtime.record.plan import FORMAT, Code, Group, Plan, Run, Submission
 from dist_runtime.record.status import Attempt, RunStatus, Steps, Usage
 from dist_runtime.sweep import changes, extend, overrides
 from dist_runtime.sweep.status.needs import Needs, needs_of
@@ -189,3 +191,51 @@ def test_overrides_are_typed_as_hydra_types_them():
     for text in ("1", "-1", "1.5", "1e-3", "2.5e3", "0", "007", "1_000", "null", "a"):
         ours, hydras = overrides.as_values([f"x={text}"])["x"], overrides.parse(f"x={text}").value()
         assert (ours, type(ours)) == (hydras, type(hydras))
+
+
+def test_runs_that_learn_stay_in_a_chart_of_runs_at_chance():
+    lines = {index: [(0, 0.001), (9, end)] for index, end in enumerate([0.001, 0.001, 0.001, 0.7, 0.76])}
+    assert curves._chart("accuracy", lines).y.high >= 0.76
+
+
+def test_the_default_sweep_is_the_newest_made_and_neither_a_copy_nor_stray_metrics(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_record(tmp_path / "made", runs=2, completed=2, points=2)
+    shutil.copytree(tmp_path / "made", tmp_path / "zcopy", copy_function=shutil.copy)
+    shutil.copytree(tmp_path / "made/0/logs", tmp_path / "logs")
+    assert selection.open_sweep(None).sweep_state.record.sweep_dir == tmp_path / "made"
+    assert [row["state"] for row in json.loads(run("results", "--json"))] == ["completed"] * 2
+    with pytest.raises(UsageError, match="empty text"):
+        selection.open_sweep("")
+
+
+def test_wait_submits_nothing_for_a_copy_of_a_live_sweep(tmp_path):
+    make_record(tmp_path / "made", runs=2, completed=1)
+    shutil.copytree(tmp_path / "made", tmp_path / "copy")
+    with pytest.raises(UsageError, match="Wait for it there"):
+        main._wait(selection.open_sweep(str(tmp_path / "copy")))
+
+
+def test_results_name_a_damaged_record(tmp_path, caplog):
+    (make_record(tmp_path, runs=2, completed=2).run(1).path / "status.json").write_text("{")
+    assert len(load_results(tmp_path)) == 2
+    assert "runs/1/status.json" in caplog.text
+
+
+def test_logs_go_on_in_the_jobs_once_a_packed_run_is_resumed_alone(tmp_path):
+    record = make_record(tmp_path, runs=1, completed=1)
+    packed = structs.replace(record.read_batch(0), runs_per_job=2, logs=(str(tmp_path / "jobs"), "%j"))
+    files.write(record.batch_file(0), packed)
+    files.write(record.batch_file(1), structs.replace(packed, number=1, plan=1, runs_per_job=1))
+    files.write(record.submission_file(1), Submission("8"))
+    record.add_plan(Plan(1, 0, Code([]), [Group({}, packed.runs)]))
+    attempts = [Attempt(0, "7", [], 0, 1, "crash"), Attempt(1, "8", [], 2, 3, "completed")]
+    record.run(0).write_status(RunStatus(FORMAT, "completed", 1, "7", "8", attempts))
+    for name, text in {
+        "0/logs/rank0.log": "packed ",
+        "jobs/7/7_0_log.out": "others ",
+        "jobs/8/8_0_log.out": "alone",
+    }.items():
+        files.write_bytes(tmp_path / name, text.encode())
+    shown = run("logs", tmp_path)
+    assert ("packed" in shown, "others" in shown, "alone" in shown) == (True, False, True)

@@ -127,7 +127,9 @@ def test_a_folder_that_refuses_a_request_for_the_relay_is_waited_out(tmp_path, m
     assert (raised.value.is_outage, raised.value.is_refusal) == (True, False)
 
 
-@pytest.mark.parametrize("said", ["Reached jobs per hour limit", "MaxJobCount limit reached"])
+@pytest.mark.parametrize(
+    "said", ["Reached jobs per hour limit", "MaxJobCount limit reached", "temporarily unable to accept job"]
+)
 def test_a_limit_on_new_jobs_does_not_keep_a_job_from_its_requeue(carry_on, said):
     answers = {"squeue": [RUNNING] * 7 + [REQUEUED], "sbatch": [SlurmError(said)]}
     job_id, ran = carry_on(["n1"], True, **answers)

@@ -23,6 +23,7 @@ class Site(slurm.SlurmScheduler):
     def __init__(self, longest_array=1000, room=1000, errors=()):
         super().__init__()
         self.longest_array, self.room, self.errors, self.jobs = longest_array, room, list(errors), {}
+        self.at_once = []
 
     def submit(self, request, script_file):
         self.directives = request.directives
@@ -33,6 +34,7 @@ class Site(slurm.SlurmScheduler):
             raise AtLimit("QOSMaxSubmitJobPerUserLimit")
         error, is_queued = self.errors.pop(0) if self.errors else (None, True)
         if is_queued:
+            self.at_once.append(min(size, int(request.directives.get("array", "%1").partition("%")[2])))
             assert script_file not in self.jobs
             self.jobs[script_file] = size
         if error:
@@ -45,16 +47,18 @@ class Site(slurm.SlurmScheduler):
 
 @pytest.fixture
 def submitter_at(tmp_path, monkeypatch):
-    """For a sweep of ten runs."""
+    """For a sweep of ten runs, by default."""
     monkeypatch.setattr(submitter, "time", FakeClock())
     monkeypatch.setattr(targets, "require_slurm", lambda: None)
 
-    def make(site, **sweep):
+    def make(site, array_parallelism=256, runs=10, **sweep):
         monkeypatch.setattr(backends, "make_scheduler", lambda is_local: site)
         context = make_context(tmp_path)
-        keys = dataclasses.asdict(Settings(submitit_folder="logs/%j", name="app"))
+        keys = dataclasses.asdict(
+            Settings(submitit_folder="logs/%j", name="app", array_parallelism=array_parallelism)
+        )
         del keys["_target_"]
-        runs = [Run(index, [], str(tmp_path), str(index), {}, []) for index in range(10)]
+        runs = [Run(index, [], str(tmp_path), str(index), {}, []) for index in range(runs)]
         context.sweep_record.add_plan(Plan(0, 0, Code([]), [Group(keys, runs)]))
         return submitter.Submitter(
             SweepState(context.sweep_record, is_local=False), replace(context.sweep, **sweep)
@@ -78,6 +82,18 @@ def test_runs_are_fed_in_as_there_is_room(submitter_at):
     site.room = 100
     made.feed()
     assert (submitted(made), sum(site.jobs.values()), made.held_by) == (10, 10, "")
+
+
+def test_runs_that_are_fed_in_later_share_array_parallelism_with_the_earlier(submitter_at):
+    (made := submitter_at(site := Site(room=4), array_parallelism=4, runs=8)).feed()
+    site.room = 100
+    made.feed()
+    assert site.at_once == [2, 2]
+
+
+def test_runs_that_the_site_has_no_room_for_take_no_share_of_array_parallelism(submitter_at):
+    submitter_at(site := Site(room=20), array_parallelism=40, runs=200).feed()
+    assert sum(site.at_once) == 20
 
 
 def test_later_runs_get_the_variables_of_the_shell_that_launched_the_sweep(submitter_at):

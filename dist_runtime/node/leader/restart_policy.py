@@ -24,6 +24,7 @@ MAX_BLIND_TIMEOUTS = 10
 DEFAULT_MAX_RESTARTS = 3
 CRASHES_OF_A_BAD_NODE = 3
 
+_NO_CHECKPOINTER = "it has no Checkpointer, so only hydra.launcher.max_restarts would have it restarted"
 _MISHAPS: dict[EndedBy | None, str] = {
     "crash": "it crashed",
     "hang": "it hung",
@@ -223,11 +224,11 @@ def _why_no_restart(attempts: list[Attempt], is_asked_for: bool) -> str:
             "its ranks stopped as if for a signal, but none was sent. Does the app raise Interrupted itself?"
         )
     if failure.kind == "setup":
-        return "it cannot start as it is set up"
+        return "another attempt would fail in the same way"
     if failure.kind != "exception":
         return ""
     if not any(attempt.can_resume for attempt in attempts):
-        return "" if is_asked_for else "it failed with no checkpoint to restart from"
+        return "" if is_asked_for else _NO_CHECKPOINTER
     has_stepped = failure.step is not None or any(attempt.steps for attempt in attempts)
     return "" if has_stepped else "it failed before its first step"
 

@@ -190,7 +190,7 @@ class StatusWriter:
         """Change the status, and write it unless another process has taken the run over."""
         self.status = replace(self.status, **changes)
         try:
-            if self._may_write() and not self._is_resumed_elsewhere():
+            if self._may_write() and not self._is_superseded():
                 self.record.write_status(self.status)
         except OSError as error:
             if self.trouble is None:
@@ -214,7 +214,7 @@ class StatusWriter:
         latest = metrics.read_latest(self.record.metrics_file)
         with contextlib.suppress(OSError):
             latest |= metrics.latest_of(metrics.read_kept(metrics.history_file(self.output_dir)))
-            if latest and self._may_write() and not self._is_resumed_elsewhere():
+            if latest and self._may_write() and not self._is_superseded():
                 files.write(self.record.metrics_file, latest)
         return latest
 
@@ -241,9 +241,12 @@ class StatusWriter:
             stopped_early_at=None,
         )
 
-    def _is_resumed_elsewhere(self) -> bool:
+    def _is_superseded(self) -> bool:
+        """Whether the run has been resumed, or has completed, without this writer."""
         with contextlib.suppress(DamagedRecord, OSError):
-            return (self.record.read_status() or self.status).plan > self._plan
+            found = self.record.read_status() or self.status
+            has_completed = found.state == "completed" != self.status.state
+            return found.plan > self._plan or (found.plan == self._plan and has_completed)
         return False
 
     def _add_attempt(self) -> None:
@@ -265,5 +268,4 @@ class StatusWriter:
 
 
 def _as_ended(attempt: Attempt) -> Attempt:
-    """An attempt that nobody closed was killed by SLURM, or went down with all of its nodes."""
-    return attempt if attempt.ended_by else replace(attempt, ended_by=attempt.announced_end or "node_failure")
+    return replace(attempt, ended_by=attempt.ended_by or attempt.presumed_end)

@@ -59,6 +59,7 @@ class HostBuffer:
         self.data = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.places: dict[int, Place] = {}
         self._kept: dict[Hashable, torch.Tensor] = {}
+        self._forms: list[object] = []  # of the tensors that it is laid out for
         self._unpinned: _Mapping | None = None
 
     def is_ready_for(self, needs: Needs) -> bool:
@@ -79,6 +80,7 @@ class HostBuffer:
 
     def release(self) -> None:
         self.data, self.places, self._kept, self._unpinned = self.data.new_empty(0), {}, {}, None
+        self._forms = []
 
     def view(self, place: Place) -> torch.Tensor:
         # A storage of its own: torch's writer would clone a view, and torch.save write its whole base.
@@ -91,7 +93,7 @@ class HostBuffer:
         """A snapshot that training no longer changes. The previous one must have been written."""
         stageable = _stageable(snapshot)
         live = _live_tensors(snapshot, stageable)
-        if _forms(live) != _forms(self._kept):
+        if _forms(live) != self._forms:
             self.reserve(needs_of(snapshot))
             self._lay_out(live)
         gpus = {tensor.device for tensor in live.values() if tensor.is_cuda}
@@ -122,7 +124,7 @@ class HostBuffer:
         )
 
     def _lay_out(self, live: dict[Hashable, torch.Tensor]) -> None:
-        self.places, self._kept = {}, {}
+        self.places, self._kept, self._forms = {}, {}, []
         offsets = itertools.accumulate(map(_room_for, live.values()), initial=0)
         with torch.inference_mode(False):
             for (key, tensor), offset in zip(live.items(), offsets, strict=False):
@@ -133,6 +135,7 @@ class HostBuffer:
                     self.places[id(self._kept[key])] = place
                 else:
                     self._kept[key] = torch.empty_like(tensor, device="cpu", requires_grad=False)
+        self._forms = _forms(live)
 
 
 def needs_of(snapshot: Snapshot) -> Needs:
@@ -210,7 +213,7 @@ def _live_tensors(snapshot: Snapshot, stageable: _Stageable) -> dict[Hashable, t
 
 
 def _forms(tensors: dict[Hashable, torch.Tensor]) -> list[object]:
-    return [(key, tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
+    return [(key, each.shape, each.dtype, _room_for(each) and each.stride()) for key, each in tensors.items()]
 
 
 def _size_of(value: object) -> int:

@@ -1,9 +1,10 @@
 """Which files are the app's code and configs."""
 
+import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from dist_runtime.compat.frozen_code import folder_of_package
 from dist_runtime.record.plan import Code, Replay, Sweep
 
 # Without git, these are code. The second kind may as well be data, and counts only while it is small.
-_SOURCE = {".py", ".pyi", ".yaml", ".yml"}
+_YAML = (".yaml", ".yml")
+_SOURCE = {".py", ".pyi", *_YAML}
 _CONFIG = {".toml", ".cfg", ".ini", ".json", ".sh"}
 _SMALL = 100_000
 _CROWDED = 500
+_MOST_SUBFOLDERS = 50  # to look into behind a link, which may lead to a data set
 # A folder that holds one of these is an earlier output or an environment.
-_NOT_CODE_IF_IT_HOLDS = {".hydra", ".dist", ".submitit", "multirun.yaml", "pyvenv.cfg", "conda-meta"}
+_NOT_CODE_IF_IT_HOLDS = {".hydra", ".dist", ".submitit", "pyvenv.cfg", "conda-meta"}
 _NEVER = {".git", ".env", "__pycache__", *_NOT_CODE_IF_IT_HOLDS}
 
 
@@ -54,33 +57,39 @@ def git(folder: Path, *arguments: str, given: str = "") -> str | None:
 
 def config_files(folder: Path, sweep_dir: Path) -> Iterator[Path]:
     """The configs below a folder, also those that git ignores: leaving one out would change the run."""
-    found = code_files(folder, sweep_dir, heeds_git=False)
-    return (path for path in found if path.suffix in (".yaml", ".yml") or path.is_dir())
+    found = code_files(folder, sweep_dir, for_configs=True)
+    return (path for path in found if path.suffix in _YAML or path.is_dir())
 
 
-def code_files(root: Path, sweep_dir: Path, heeds_git: bool = True) -> Iterator[Path]:
+def code_files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterator[Path]:
     """Files, and links to folders of code.
 
     Level by level, so that git is asked once for each, and nothing that it ignores is entered.
     """
-    has_git = heeds_git and git_top(root) is not None
+    has_git = not for_configs and git_top(root) is not None
     level = [(root, _entries(root))]
     while level:
         entries = [entry for _, listed in level for entry in listed if entry.name not in _NEVER]
         level = []
         for entry in _unignored(root, entries) if has_git else filter(_may_be_code, entries):
             path = Path(entry.path)
-            if entry.is_file() or (entry.is_symlink() and _leads_to_code(path)):
+            if entry.is_file() or (entry.is_symlink() and _is_followed(path, for_configs)):
                 yield path
             elif entry.is_dir(follow_symlinks=False) and path != sweep_dir:
                 listed = _entries(path)
                 names = {each.name for each in listed}
-                if names & _NOT_CODE_IF_IT_HOLDS or (not has_git and _is_data(names)):
+                if _is_not_code(listed) or (not has_git and _is_data(names)):
                     continue
-                if heeds_git and ".git" in names and git_top(path) == path:
+                if not for_configs and ".git" in names and git_top(path) == path:
                     yield from code_files(path, sweep_dir)
                 else:
                     level.append((path, listed))
+
+
+def holds_code(folder: Path) -> bool:
+    """Whether it has source files or packages of its own."""
+    has_source = _holds(folder, lambda name: os.path.splitext(name)[1] in _SOURCE, levels=1)
+    return has_source or _holds(folder, "__init__.py".__eq__, levels=2)
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -106,12 +115,32 @@ def _may_be_code(entry: os.DirEntry[str]) -> bool:
     return suffix in _SOURCE or (suffix in _CONFIG and entry.stat().st_size < _SMALL)
 
 
-def _leads_to_code(link: Path) -> bool:
-    names = {entry.name for entry in _entries(link)}
-    has_code = (
-        any(os.path.splitext(name)[1] in _SOURCE for name in names) and not names & _NOT_CODE_IF_IT_HOLDS
-    )
-    return has_code and not link.parent.is_relative_to(link.resolve())
+def _is_followed(link: Path, for_configs: bool) -> bool:
+    if link.parent.is_relative_to(link.resolve()):
+        return False
+    return holds_code(link) or (for_configs and _holds(link, lambda name: name.endswith(_YAML), levels=3))
+
+
+def _holds(folder: Path, is_wanted: Callable[[str], bool], levels: int) -> bool:
+    entries = _entries(folder)
+    if _is_not_code(entries):
+        return False
+    if any(is_wanted(entry.name) for entry in entries):
+        return True
+    below = [Path(entry.path) for entry in entries if levels > 1 and entry.is_dir() and _may_be_code(entry)]
+    return len(below) <= _MOST_SUBFOLDERS and any(_holds(each, is_wanted, levels - 1) for each in below)
+
+
+def _is_not_code(entries: list[os.DirEntry[str]]) -> bool:
+    """Whether these are the entries of an earlier output or of an environment."""
+    return any(entry.name in _NOT_CODE_IF_IT_HOLDS or _is_sweepers_file(entry) for entry in entries)
+
+
+def _is_sweepers_file(entry: os.DirEntry[str]) -> bool:
+    """Whether it is the config that Hydra leaves in a sweep's folder. An app's own may have that name too."""
+    with contextlib.suppress(OSError):
+        return entry.name == "multirun.yaml" and b"config_sources:" in Path(entry.path).read_bytes()
+    return False
 
 
 def _is_data(names: set[str]) -> bool:

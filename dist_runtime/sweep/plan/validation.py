@@ -144,7 +144,7 @@ def _check_hosts(settings: Settings) -> None:
 
 
 def _hosts(settings: Settings, key: str) -> list[str]:
-    text = host_text(getattr(settings, key))
+    text = excluded_hosts(settings) if key == "exclude" else host_text(settings.nodelist)
     if text is None or "/" in text:  # SLURM takes a path for a file of names
         return []
     try:

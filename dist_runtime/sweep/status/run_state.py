@@ -62,7 +62,7 @@ class RunState:
         """How an attempt ended, also one that went down with its job and that nobody has closed."""
         if attempt.ended_by is not None or (self.state == "running" and attempt is self.last):
             return attempt.ended_by
-        return "cancelled" if self.state == "cancelled" else attempt.announced_end or "node_failure"
+        return "cancelled" if self.state == "cancelled" else attempt.presumed_end
 
     @property
     def result(self) -> object:

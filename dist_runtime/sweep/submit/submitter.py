@@ -11,7 +11,7 @@ import os
 import socket
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
@@ -67,7 +67,7 @@ class Submitter:
         self.in_doubt: Prepared | None = None  # its sbatch may or may not have made a job
         self.held_by = ""  # why some runs are left
 
-    def submit(self, groups: list[Group]) -> list[RunState]:
+    def submit(self, groups: list[Group]) -> None:
         """Submit the runs of a new plan as far as the site has room, and log what was done."""
         for group in groups:
             summary = self.target.shape(self.target.settings(group.keys), group).summary
@@ -87,7 +87,6 @@ class Submitter:
                 log.info("\t#%d (%s) : %s", view.index, job, display.printable(" ".join(view.run.overrides)))
         if left := sum(view.is_live and view.job_id is None for view in views):
             log.warning("%d of the runs are held back by %s.", left, self.held_by)
-        return views
 
     def feed(self, room: int = sys.maxsize, only: Collection[int] | None = None) -> None:
         """Submit the runs that have no job yet. `room` is a guess at how many more jobs the site takes."""
@@ -100,15 +99,17 @@ class Submitter:
                 f"{min(self.sweep_state.contents.problems.values())}"
             )
         self._number, self._room, self.held_by = next_number, room, ""
+        group_of = self.sweep_state.contents.group_of
         groups: dict[int, list[RunState]] = defaultdict(list)
         for view in left:
-            groups[id(self.sweep_state.contents.group_of(view))].append(view)
+            groups[id(group_of(view))].append(view)
+        queued = Counter(id(group_of(view)) for view in views if left and view.is_live and view.job_id)
         try:
             if self.in_doubt is not None:
                 with contextlib.suppress(ArrayTooLong):  # its runs come back as not submitted
                     self._conclude(self.in_doubt, self._insist)
-            for members in groups.values():
-                self._feed_group(members)
+            for key, members in groups.items():
+                self._feed_group(members, queued[key])
         except AtLimit as limit:
             self.held_by = f"the site's limit {limit}"
         except Unreachable as error:
@@ -120,7 +121,8 @@ class Submitter:
                 raise
             self.held_by = f"a sweep folder that cannot be written ({error.strerror})"
 
-    def _feed_group(self, views: list[RunState]) -> None:
+    def _feed_group(self, views: list[RunState], queued: int) -> None:
+        """Submit these runs of one group, of which `queued` others have a job already."""
         contents = self.sweep_state.contents
         group, plan = contents.group_of(views[0]), contents.plans[views[0].plan]
         settings = self._keeping_off_bad_nodes(group, plan.code)
@@ -134,7 +136,9 @@ class Submitter:
             some = runs[done : done + most_jobs * shape.runs_per_job]
             draft = replace(_draft(shape, group, some, self._number, plan.number, plan.code), queue=queue)
             draft = replace(draft, job_count=draft.job_count and min(draft.job_count, most_jobs))
-            share = max(1, settings.array_parallelism * len(some) // len(runs))
+            # The arrays that are in the queue together share it. Halving has found the room to a factor of 2.
+            together = queued + min(len(runs), done + 2 * self._room * shape.runs_per_job)
+            share = max(1, settings.array_parallelism * len(some) // together)
             try:
                 self._submit(self.target.prepare(settings, draft, share))
                 done += len(some)
