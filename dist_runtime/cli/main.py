@@ -20,6 +20,7 @@ from dist_runtime.scheduler.slurm import require_slurm
 from dist_runtime.sweep import detach, overrides
 from dist_runtime.sweep.cancel import await_stops, cancel_runs, refuse_a_copy
 from dist_runtime.sweep.status import best, display
+from dist_runtime.sweep.status.cut_short import why_cut_short
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.table import make_table
 from dist_runtime.system import files
@@ -79,7 +80,7 @@ def status(folder: str | None, in_json: bool, shows_all: bool) -> None:
     for warning in (
         *display.warnings(views),
         *display.remarks(views),
-        *filter(None, [best.why_cut_short(opened.sweep_state.record, views)]),
+        *filter(None, [why_cut_short(opened.sweep_state.record, views)]),
     ):
         click.echo(display.printable(warning))
     for problem in opened.problems_with(views):
@@ -288,7 +289,7 @@ def _wait(opened: Opened, indices: set[int] | None = None) -> None:
     with detach.quietly(opened.sweep_state):
         views = watch(Submitter(opened.sweep_state, opened.sweep), indices)
     states = {view.state for view in views}
-    if indices is None and (cut_short := best.why_cut_short(opened.sweep_state.record, views)):
+    if indices is None and (cut_short := why_cut_short(opened.sweep_state.record, views)):
         click.echo(cut_short)
     if "failed" in states or opened.problems:
         sys.exit(1)

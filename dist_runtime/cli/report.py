@@ -15,6 +15,7 @@ from dist_runtime.cli import curves, timeline
 from dist_runtime.cli.selection import Opened
 from dist_runtime.sweep import overrides
 from dist_runtime.sweep.status import best, display
+from dist_runtime.sweep.status.cut_short import why_cut_short
 from dist_runtime.sweep.status.needs import needs_of
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.table import rounded, telling_metrics
@@ -87,7 +88,7 @@ def render(opened: Opened, views: list[RunState]) -> str:
         problems=[
             *opened.problems,
             *display.warnings(views),
-            *filter(None, [best.why_cut_short(opened.sweep_state.record, views)]),
+            *filter(None, [why_cut_short(opened.sweep_state.record, views)]),
         ],
         rows=rows,
         varying=varying,

@@ -7,6 +7,7 @@ from dist_runtime.cli.selection import Opened
 from dist_runtime.record.search import Search
 from dist_runtime.record.status import Attempt, Failure
 from dist_runtime.sweep.status import best
+from dist_runtime.sweep.status.cut_short import why_cut_short
 from dist_runtime.sweep.status.needs import cpus_used, needs_of
 from dist_runtime.sweep.status.run_state import RunState
 
@@ -18,7 +19,7 @@ def as_json(opened: Opened, views: list[RunState]) -> dict[str, Any]:
         "folder": str(opened.sweep_state.record.sweep_dir),
         "problems": opened.problems_with(views),
         "search": search and _search(search, views),
-        "cut_short": bool(best.why_cut_short(opened.sweep_state.record, views)),
+        "cut_short": bool(why_cut_short(opened.sweep_state.record, views)),
         "runs": [_run(opened, view) for view in views],
     }
 

@@ -50,6 +50,7 @@ class SweepLauncher:
         self._config, self._hydra, self._callbacks = config, config.hydra, context.callbacks
         presets.complete(config)
         loader, launcher = context.config_loader, config.hydra.launcher
+        self._loader = loader
         asked = SweepRecord(Path(os.path.abspath(str(config.hydra.sweep.dir))))
         is_check = launcher.check_resume is not None and not launcher.dry_run
         self._scratch = Scratch(asked.sweep_dir) if is_check else None
@@ -93,7 +94,9 @@ class SweepLauncher:
             while not self._runs.submit():
                 planned = self._runs.plan(job_overrides, first_index)
             if self._is_first_call and sweepers.cost_of_leaving(sweeper):
-                sweepers.note_its_end(self._record, sweeper, self._callbacks)
+                # An extension's runs may be among the earlier ones.
+                runs = None if self._hydra.launcher.extend else sweepers.count_runs(self._hydra, self._loader)
+                sweepers.note_its_end(self._record, runs, self._callbacks)
             self._is_first_call = False
             views = {view.index: view for view in self._wait_for({each.run.index for each in planned})}
         return [self._return_of(each, views[each.run.index]) for each in planned]

@@ -6,6 +6,8 @@ import time
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from hydra.utils import get_class
 from msgspec.structs import replace
@@ -33,12 +35,21 @@ def only_prints_failures(sweeper: DictConfig) -> bool:
     return sweeper._target_ in _PRINTING_FAILURES and os.environ.get("HYDRA_FULL_ERROR") != "1"
 
 
-def note_its_end(record: SweepRecord, sweeper: DictConfig, callbacks: Callbacks) -> None:
+def count_runs(hydra: DictConfig, loader: ConfigLoader) -> int | None:
+    """How many runs the sweeper will ask for in all, if that is known."""
+    if needs_results(sweeper := hydra.sweeper):
+        n_trials = sweeper.get("n_trials")
+        return n_trials if isinstance(n_trials, int) else None
+    words = [
+        *(f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()),
+        *hydra.overrides.task,
+    ]
+    return len(BasicSweeper.split_arguments(OverridesParser.create(loader).parse_overrides(words), None)[0])
+
+
+def note_its_end(record: SweepRecord, runs: int | None, callbacks: Callbacks) -> None:
     """Put on record that the sweeper lives in this process, and later that it has got to its end."""
-    n_trials = sweeper.get("n_trials")
-    end = SweeperEnd(
-        socket.gethostname(), os.getpid(), time.time(), n_trials if isinstance(n_trials, int) else None
-    )
+    end = SweeperEnd(socket.gethostname(), os.getpid(), time.time(), runs)
 
     class NotesTheEnd(Callback):
         def on_multirun_end(self, config: DictConfig, **_: object) -> None:
@@ -52,7 +63,7 @@ def why_it_stops(sweeper: DictConfig, failed: int, launched: int) -> str:
     """A warning, if these failures make the sweeper drop the runs that it has not handed us yet."""
     if failed and not needs_results(sweeper) and launched == sweeper.get("max_batch_size"):
         return (
-            "Hydra's sweeper stops at a batch with a failed run, so later batches are not submitted. "
+            "Hydra's sweeper stops at a batch with a failed run, so any later batches are not submitted. "
             "Leave out hydra.sweeper.max_batch_size: array_parallelism bounds how many runs go at once."
         )
     if needs_results(sweeper) and failed / launched > sweeper.get("max_failure_rate", 1):

@@ -121,5 +121,5 @@ def test_workers_that_the_app_spawns_keep_the_gpus_that_it_chose(project):
         """,
         body="torch.multiprocessing.spawn(worker, nprocs=2)",
     )
-    project.python().succeeds()
+    project.python("app.py").succeeds()
     assert sorted(row["devices"] for row in project.reports()) == [[0, 0], [1, 1]]

@@ -124,7 +124,7 @@ def test_another_sweeper_that_is_cut_short_is_not_shown_as_finished(project):
     project.sweep(NO_TORCH, "x=0,0", "hydra.sweeper.max_batch_size=1", "hydra.sweep.dir=whole").succeeds()
     project.sweep(NO_TORCH, "x=0,1,2", "hydra.sweeper.max_batch_size=1").fails()
     assert "cut short" not in project.cli("wait", "whole").succeeds()
-    assert "cut short: its sweeper ended after 2 runs" in project.cli("wait", "sweep").fails()
+    assert "cut short: its sweeper ended after 2 of its 3 runs" in project.cli("wait", "sweep").fails()
     assert "cut short" in project.cli("status", "sweep").succeeds()
 
 
@@ -143,3 +143,10 @@ def test_failed_trials_that_resume_mends_are_still_stopped_early(project):
     assert project.states() == ["failed"] * 3
     project.cli("resume", "--set", "broken=false").succeeds()
     assert [run["stopped_early"] for run in project.runs()] == [False, True, True]
+
+
+def test_a_sweep_whose_last_batch_has_failed_is_not_cut_short(project):
+    project.app("assert cfg.x == 0 or (HERE / 'mended').exists()")
+    project.sweep(NO_TORCH, "x=0,1", "hydra.sweeper.max_batch_size=2").fails()
+    project.write("mended", "")
+    assert "cut short" not in project.cli("resume").succeeds()
