@@ -280,10 +280,7 @@ def _wait(opened: Opened, indices: set[int] | None = None) -> None:
     if any(view.is_live for view in opened.sweep_state.look(asking=False)):
         if opened.problems:
             raise UsageError(f"There is no telling when these runs end: {opened.problems[0]}")
-        if not opened.sweep_state.record.is_home_of(opened.sweep):
-            raise UsageError(
-                f"This sweep was made in {opened.sweep.folder}, and its jobs write there. Wait for it there."
-            )
+        refuse_a_copy(opened.sweep_state, opened.sweep)
         if not opened.sweep_state.is_local:
             require_slurm()
     with detach.quietly(opened.sweep_state):

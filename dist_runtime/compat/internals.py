@@ -47,7 +47,10 @@ SEARCH_PATH = Internal(
 CALLBACKS = Internal("hydra._internal.callbacks", "Callbacks", "Hydra's job callbacks", ("config",))
 CONFIG_SOURCES = Internal("hydra._internal.sources_registry", "SourcesRegistry.resolve", "frozen configs")
 BASIC_SWEEPER = Internal(
-    "hydra._internal.core_plugins.basic_sweeper", "BasicSweeper", "telling whether a sweeper needs results"
+    "hydra._internal.core_plugins.basic_sweeper",
+    "BasicSweeper.split_arguments",
+    "counting a sweep's runs",
+    ("overrides", "max_batch_size"),
 )
 VALIDATE_BATCH = Internal(
     "hydra.plugins.sweeper",

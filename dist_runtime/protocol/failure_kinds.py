@@ -35,7 +35,11 @@ _GPU_ERRORS: list[tuple[Kind, list[str]]] = [
     ("gpus", ["unsupported display driver", "forward compatibility was attempted"]),
     (
         "gpus",
-        ["busy or unavailable", "uncorrectable (ECC|NVLink) error", "ErrorECC(Uncorrectable|NotCorrectable)"],
+        [
+            "are busy or unavailable",
+            "uncorrectable (ECC|NVLink) error",
+            "ErrorECC(Uncorrectable|NotCorrectable)",
+        ],
     ),
     ("gpus", ["peer GPU memory over nvlink or a hardware error", "GPU Hang"]),
     # The program asked for something that no node would grant.
@@ -52,7 +56,7 @@ _GPU_ERRORS: list[tuple[Kind, list[str]]] = [
     # Not torch's allocator: there was no room for a context or a communicator.
     (
         "gpus",
-        [r"(?s)(CUDA|Cuda|HIP|Hip|NCCL).*out of memory", "hipErrorOutOfMemory", "Failed to CUDA calloc"],
+        [r"(?s)\b(CUDA|Cuda|HIP|Hip|NCCL).*out of memory", "hipErrorOutOfMemory", "Failed to CUDA calloc"],
     ),
     # A kernel went wrong, which is most often a bug.
     ("fault", ["device-side assert triggered", "illegal (memory access|instruction)", "misaligned address"]),

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import hashlib
+import multiprocessing
 import os
 import socket
 from collections.abc import Callable
@@ -83,7 +84,8 @@ def init(*, backend: str | None = None, timeout_s: float = 3600) -> Runtime:
     torch_patches.destroy_gloo_without_the_gil()
     place = placement.detect(os.environ)
     devices = _devices(place, backend)
-    if devices[0].type == "cuda" and _has_another_place(place):  # its app has spawned it and chosen its GPU
+    is_spawned = multiprocessing.parent_process() is not None and _has_another_place(place)
+    if devices[0].type == "cuda" and is_spawned:  # the app has chosen its GPU
         devices = (torch.device("cuda", torch.cuda.current_device()),)
     elif devices[0].type == "cuda":
         torch.cuda.set_device(devices[0])

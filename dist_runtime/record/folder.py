@@ -237,7 +237,7 @@ class SweepRecord:
 
     def is_home_of(self, sweep: Sweep) -> bool:
         """Whether this is where the sweep was made and its runs write, and not a copy or a later place."""
-        return os.path.realpath(sweep.folder) == os.path.realpath(self.sweep_dir)
+        return os.path.exists(sweep.folder) and self.sweep_dir.samefile(sweep.folder)
 
     def locate(self, sweep: Sweep, path: Path) -> Path:
         """Where a path is now, if the sweep folder has been moved."""

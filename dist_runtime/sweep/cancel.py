@@ -35,10 +35,9 @@ def cancel_runs(sweep_state: SweepState, indices: Collection[int]) -> list[int]:
 
 def refuse_a_copy(sweep_state: SweepState, sweep: Sweep) -> None:
     """Raise UsageError if this folder is a copy of a sweep that is still in its place."""
-    original = SweepRecord(Path(sweep.folder))
-    if original.path.exists() and not original.path.samefile(sweep_state.record.path):
+    if SweepRecord(Path(sweep.folder)).path.exists() and not sweep_state.record.is_home_of(sweep):
         raise UsageError(
-            f"This is a copy of the sweep in {sweep.folder}, and its jobs are that one's. Cancel them there."
+            f"This is a copy of the sweep in {sweep.folder}, and its jobs are that one's. Use that folder."
         )
 
 

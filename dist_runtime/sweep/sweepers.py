@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from hydra.utils import get_class
 from msgspec.structs import replace
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.search import SweeperEnd
@@ -40,11 +40,10 @@ def count_runs(hydra: DictConfig, loader: ConfigLoader) -> int | None:
     if needs_results(sweeper := hydra.sweeper):
         n_trials = sweeper.get("n_trials")
         return n_trials if isinstance(n_trials, int) else None
-    words = [
-        *(f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()),
-        *hydra.overrides.task,
-    ]
-    return len(BasicSweeper.split_arguments(OverridesParser.create(loader).parse_overrides(words), None)[0])
+    params = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
+    given = map(str, OmegaConf.to_container(hydra.overrides.task, resolve=False) or [])
+    parsed = OverridesParser.create(loader).parse_overrides([*params, *given])
+    return len(BasicSweeper.split_arguments(parsed, None)[0])
 
 
 def note_its_end(record: SweepRecord, runs: int | None, callbacks: Callbacks) -> None:

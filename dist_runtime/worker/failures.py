@@ -30,7 +30,7 @@ def describe_failure(error: BaseException, rank: int, *, has_gpus: bool = True) 
     kind = failure_kinds.of_exception(error)
     if not has_gpus and _is_from_starting_cuda(error):
         kind, what = "setup", f"{what.rstrip('.')}. {_ASK_FOR_GPUS}"
-    elif kind == "gpus" and _has_used_the_memory_itself(error):
+    elif kind == "gpus" and (not has_gpus or _has_used_the_memory_itself(error)):
         kind = "exception"
     elif any(words in remote.message for words in _NO_CPU_BACKEND):
         what = f"{what.rstrip('.')}. {_ADD_CPU_BACKEND}"

@@ -102,7 +102,7 @@ def _import_checked(name: str) -> None:
             f"cannot import {name} ({error!r}). Install it, or take it out of hydra.launcher.preload."
         )
     if _seeds() != seeds:  # a forked rank's generators are seeded afresh
-        raise Unsafe(name, "seeds a random generator")
+        raise Unsafe(name, "seeds a random generator, or draws much from it")
     if _has_started_cuda():
         raise Unsafe(name, "starts CUDA, which does not survive a fork")
 

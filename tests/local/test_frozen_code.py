@@ -212,11 +212,14 @@ def test_a_link_to_packages_is_frozen_and_one_to_data_is_not(project):
     for link, name in (("third_party", "lib/__init__.py"), ("data", "set/download.py")):
         project.write(f"../{link}/{name}", "")
         (project.path / link).symlink_to(f"../{link}")
+    project.write("../third_party/beside/0.json", "")
+    (project.path / "../data/loop").symlink_to("loop")
     listing = code_snapshot.list_code(
         Code([str(project.path)]), project.path / "sweep", project.path / "copy"
     )
     assert [link.name for link in listing.links] == ["third_party"]
-    assert project.path.parent / "third_party/lib/__init__.py" in listing.sizes
+    outside = [path for path in listing.sizes if not path.is_relative_to(project.path)]
+    assert outside == [project.path.parent / "third_party/lib/__init__.py"]
 
 
 def test_a_signal_during_the_copy_leaves_the_folder_free(project):

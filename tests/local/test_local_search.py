@@ -147,6 +147,6 @@ def test_failed_trials_that_resume_mends_are_still_stopped_early(project):
 
 def test_a_sweep_whose_last_batch_has_failed_is_not_cut_short(project):
     project.app("assert cfg.x == 0 or (HERE / 'mended').exists()")
-    project.sweep(NO_TORCH, "x=0,1", "hydra.sweeper.max_batch_size=2").fails()
+    project.sweep(NO_TORCH, "x=0,1", "+y=1", "+name=run_${y}", "hydra.sweeper.max_batch_size=2").fails()
     project.write("mended", "")
     assert "cut short" not in project.cli("resume").succeeds()

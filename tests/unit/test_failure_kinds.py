@@ -188,3 +188,12 @@ def test_an_abort_is_judged_by_what_it_printed(stderr, kind, words):
 def test_an_earlier_attempts_abort_is_not_read_again(tmp_path):
     (log := tmp_path / "rank1.log").write_text(aborted(ECC) + "loss 0.3\n")
     assert read_tail(log, TAIL_BYTES, len(aborted(ECC))) == b"loss 0.3\n"
+
+
+@pytest.mark.parametrize("text", ["The data server is busy or unavailable", "SHIPS cache is out of memory"])
+def test_an_apps_own_words_blame_no_gpu(text):
+    assert describe_failure(RuntimeError(text), 0).kind == "exception"
+
+
+def test_a_run_without_gpus_blames_none():
+    assert describe_failure(RuntimeError(ECC), 0, has_gpus=False).kind == "exception"

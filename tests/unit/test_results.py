@@ -212,7 +212,7 @@ def test_the_default_sweep_is_the_newest_made_and_neither_a_copy_nor_stray_metri
 def test_wait_submits_nothing_for_a_copy_of_a_live_sweep(tmp_path):
     make_record(tmp_path / "made", runs=2, completed=1)
     shutil.copytree(tmp_path / "made", tmp_path / "copy")
-    with pytest.raises(UsageError, match="Wait for it there"):
+    with pytest.raises(UsageError, match="This is a copy"):
         main._wait(selection.open_sweep(str(tmp_path / "copy")))
 
 

@@ -96,6 +96,16 @@ def test_runs_that_the_site_has_no_room_for_take_no_share_of_array_parallelism(s
     assert sum(site.at_once) == 20
 
 
+def test_a_guess_at_the_room_that_is_too_low_does_not_give_each_run_a_job_of_its_own(submitter_at):
+    submitter_at(site := Site(), array_parallelism=4, runs=40).feed(room=1)
+    assert (list(site.jobs.values()), site.at_once) == ([1, 1, 38], [1, 1, 3])
+
+
+def test_nothing_is_submitted_from_a_folder_that_has_been_moved(submitter_at):
+    with pytest.raises(UsageError, match="Move it back"):
+        submitter_at(Site(), folder="/no/longer/here").feed()
+
+
 def test_later_runs_get_the_variables_of_the_shell_that_launched_the_sweep(submitter_at):
     with mock.patch.dict(os.environ, SBATCH_ACCOUNT="other", SBATCH_QOS="low"):
         submitter_at(site := Site(), slurm_env={"SBATCH_ACCOUNT": "lab", "SBATCH_GRES": "gpu:4"}).feed()

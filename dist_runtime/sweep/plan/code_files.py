@@ -1,10 +1,11 @@
 """Which files are the app's code and configs."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ _SOURCE = {".py", ".pyi", *_YAML}
 _CONFIG = {".toml", ".cfg", ".ini", ".json", ".sh"}
 _SMALL = 100_000
 _CROWDED = 500
-_MOST_SUBFOLDERS = 50  # to look into behind a link, which may lead to a data set
+# How far to look behind a link that has no source files of its own, since it may lead to a data set.
+_MOST_SUBFOLDERS = 50
+_CONFIG_LEVELS = 3
 # A folder that holds one of these is an earlier output or an environment.
 _NOT_CODE_IF_IT_HOLDS = {".hydra", ".dist", ".submitit", "pyvenv.cfg", "conda-meta"}
 _NEVER = {".git", ".env", "__pycache__", *_NOT_CODE_IF_IT_HOLDS}
@@ -86,15 +89,44 @@ def code_files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterat
                     level.append((path, listed))
 
 
-def holds_code(folder: Path) -> bool:
-    """Whether it has source files or packages of its own."""
-    has_source = _holds(folder, lambda name: os.path.splitext(name)[1] in _SOURCE, levels=1)
-    return has_source or _holds(folder, "__init__.py".__eq__, levels=2)
+def behind_link(target: Path, sweep_dir: Path) -> list[Iterator[Path]]:
+    """The walks for a linked folder: all of it, or else only its packages and configs."""
+    if _has_source(target):
+        return [code_files(target, sweep_dir)]
+    return [_configs_near(target), *(code_files(package, sweep_dir) for package in _packages_in(target))]
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _has_source(folder: Path) -> bool:
+    """Whether it has source files of its own, and so is code as a whole."""
+    entries = _entries(folder)
+    return not _is_not_code(entries) and any(os.path.splitext(each.name)[1] in _SOURCE for each in entries)
+
+
+def _packages_in(folder: Path) -> list[Path]:
+    return [each for each in _glance(folder)[1] if os.path.exists(each / "__init__.py")]
+
+
+def _configs_near(folder: Path, levels: int = _CONFIG_LEVELS) -> Iterator[Path]:
+    """The YAML files in the first levels of a folder."""
+    entries, subfolders = _glance(folder)
+    yield from (Path(each.path) for each in entries if each.name.endswith(_YAML) and os.path.isfile(each))
+    for subfolder in subfolders if levels > 1 else []:
+        yield from _configs_near(subfolder, levels - 1)
+
+
+def _glance(folder: Path) -> tuple[list[os.DirEntry[str]], list[Path]]:
+    """Its entries and subfolders, unless they look like data or outputs."""
+    entries = _entries(folder, most=_CROWDED + 1)
+    if len(entries) > _CROWDED or _is_not_code(entries):
+        return [], []
+    subfolders = [Path(each.path) for each in entries if os.path.isdir(each) and _may_be_code(each)]
+    return entries, subfolders if len(subfolders) <= _MOST_SUBFOLDERS else []
+
+
+def _entries(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
     try:
-        return list(os.scandir(folder))
+        with os.scandir(folder) as entries:
+            return list(itertools.islice(entries, most))
     except OSError:
         return []
 
@@ -118,17 +150,7 @@ def _may_be_code(entry: os.DirEntry[str]) -> bool:
 def _is_followed(link: Path, for_configs: bool) -> bool:
     if link.parent.is_relative_to(link.resolve()):
         return False
-    return holds_code(link) or (for_configs and _holds(link, lambda name: name.endswith(_YAML), levels=3))
-
-
-def _holds(folder: Path, is_wanted: Callable[[str], bool], levels: int) -> bool:
-    entries = _entries(folder)
-    if _is_not_code(entries):
-        return False
-    if any(is_wanted(entry.name) for entry in entries):
-        return True
-    below = [Path(entry.path) for entry in entries if levels > 1 and entry.is_dir() and _may_be_code(entry)]
-    return len(below) <= _MOST_SUBFOLDERS and any(_holds(each, is_wanted, levels - 1) for each in below)
+    return _has_source(link) or bool(_packages_in(link)) or (for_configs and any(_configs_near(link)))
 
 
 def _is_not_code(entries: list[os.DirEntry[str]]) -> bool:

@@ -79,14 +79,12 @@ def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
     links: set[Path] = set()
     total = 0
     for path in itertools.chain.from_iterable(walks if copy else []):
-        if path.is_dir() and path not in links:
+        if path.is_dir():
             links.add(path)
-            if not code_files.holds_code(target := path.resolve()):
-                walks.append(code_files.config_files(target, sweep_dir))
-            elif str(target) not in roots:
+            if str(target := path.resolve()) not in roots:
                 roots.append(str(target))
-                walks.append(code_files.code_files(target, sweep_dir))
-        elif path not in links and path not in sizes:
+                walks += code_files.behind_link(target, sweep_dir)
+        elif path not in sizes:
             sizes[path] = path.stat().st_size
             total += sizes[path]
         if total > MAX_BYTES or len(sizes) > MAX_FILES:

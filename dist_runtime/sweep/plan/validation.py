@@ -133,7 +133,8 @@ def _check_memory(settings: Settings) -> None:
 
 
 def _check_hosts(settings: Settings) -> None:
-    wanted, excluded = _hosts(settings, "nodelist"), _hosts(settings, "exclude")
+    wanted = _hosts("nodelist", host_text(settings.nodelist))
+    excluded = _hosts("exclude", excluded_hosts(settings))
     if wanted and len(wanted) < settings.nodes:
         raise UsageError(
             f"hydra.launcher.nodelist names {len(wanted)} of the {settings.nodes} nodes that you ask for. "
@@ -143,8 +144,7 @@ def _check_hosts(settings: Settings) -> None:
         raise UsageError(f"{both[0]} is in hydra.launcher.nodelist and in exclude. Take it out of one.")
 
 
-def _hosts(settings: Settings, key: str) -> list[str]:
-    text = excluded_hosts(settings) if key == "exclude" else host_text(settings.nodelist)
+def _hosts(key: str, text: str | None) -> list[str]:
     if text is None or "/" in text:  # SLURM takes a path for a file of names
         return []
     try:

@@ -98,6 +98,10 @@ class Submitter:
                 "Nothing is submitted, since it could double a run: "
                 f"{min(self.sweep_state.contents.problems.values())}"
             )
+        if left and not self._record.is_home_of(self.sweep):
+            raise UsageError(
+                f"This sweep was made in {self.sweep.folder}, and its runs write there. Move it back."
+            )
         self._number, self._room, self.held_by = next_number, room, ""
         group_of = self.sweep_state.contents.group_of
         groups: dict[int, list[RunState]] = defaultdict(list)
@@ -128,7 +132,7 @@ class Submitter:
         settings = self._keeping_off_bad_nodes(group, plan.code)
         if settings.additional_parameters.get("array", True) is None:
             self._longest_array = 1
-        runs, done = [view.run for view in views], 0
+        runs, done, guess = [view.run for view in views], 0, self._room
         shape = self.target.shape(settings, group)
         queue = contents.place_of(views[0]) if slots.is_packed(group.keys) or group.search else None
         while done < len(runs):
@@ -142,6 +146,8 @@ class Submitter:
             try:
                 self._submit(self.target.prepare(settings, draft, share))
                 done += len(some)
+                if done == 2 * guess * shape.runs_per_job and self._room == guess:  # it was too low
+                    self._room = sys.maxsize
             except ArrayTooLong as limit:
                 self._longest_array = limit.most if limit.most < draft.jobs else draft.jobs // 2
             except AtLimit:
