@@ -101,6 +101,11 @@ def _begin(model: DistributedDataParallel, warn: Callable[[str], None]) -> None:
             "With static_graph=True on more than 2 ranks, DDP sums in another order just after a resume, so "
             "the last bits of the weights will differ. Leave static_graph off if they must not."
         )
+    if _has_stateful_hook(model):
+        warn(
+            "DDP has a communication hook with state. If that changes in training, as PowerSGD's does, a "
+            "resumed run will differ unless an entry of the Checkpointer saves it."
+        )
     if _regroups(model) and _has_stateful_hook(model):
         warn(
             "With a communication hook that has state, on more than 2 ranks, DDP sums in another order just "

@@ -218,6 +218,18 @@ def test_state_that_changes_shape(tmp_path, per_rank):
     assert_exact(2, tmp_path, loop, [(0, 2), (1, 2), (2, 0)])
 
 
+def test_a_buffer_whose_length_differs_by_rank(tmp_path):
+    def loop(at):
+        rank, model = init().rank, counter()
+        model.register_buffer("bank", torch.zeros(0))
+        for step in Checkpointer({"model": model}).steps(4):
+            model.bank = torch.cat([model.bank, torch.full([1 + rank], step)])
+            at(step)
+        return model.bank.tolist()
+
+    assert assert_exact(2, tmp_path, loop, [1]) == [[0, 1, 2, 3], [0, 0, 1, 1, 2, 2, 3, 3]]
+
+
 def test_plain_state_is_restored_in_place(tmp_path):
     def loop(at):
         losses, total, counts = [], torch.zeros(2), collections.Counter()

@@ -115,4 +115,6 @@ def test_a_ddp_on_3_ranks_whose_order_cannot_be_replayed(tmp_path, words):
         for _ in Checkpointer({"model": model}).steps(1):
             model(torch.ones(1)).backward()
 
-    assert words in warnings_of(3, tmp_path, loop)
+    warned = warnings_of(3, tmp_path, loop)
+    assert words in warned
+    assert ("as PowerSGD's does" in warned) == ("hook" in words)

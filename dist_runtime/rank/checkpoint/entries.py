@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from dist_runtime.rank.checkpoint import loaders, plain, serialisation
+from dist_runtime.rank.checkpoint import loaders, optimizers, plain, serialisation
+from dist_runtime.rank.checkpoint.optimizers import parameters_of
 from dist_runtime.rank.checkpoint.shared import (
     LooseParameters,
     Shared,
     SharedModule,
     SharedOptimizer,
     Tensors,
-    parameters_of,
 )
 
 LOOSE = ":parameters"  # after an optimizer's name, the entry that we add for its loose parameters
@@ -45,7 +45,9 @@ class Own:
             return plain.capture_entry(value, self.originals)
         if _is_zero(value):  # its own state_dict() needs all shards gathered on one rank
             settings = [{**group, "params": None} for group in value.param_groups]
-            return {"shard": value.optim.state_dict(), "groups": settings}
+            return {"shard": optimizers.state_dict(value.optim), "groups": settings}
+        if isinstance(value, Optimizer):
+            return optimizers.state_dict(value)
         return loaders.capture(value) if isinstance(value, DataLoader) else value.state_dict()
 
     def apply(self, saved: Any) -> None:
@@ -53,9 +55,11 @@ class Own:
         if plain.is_plain(value):
             plain.apply_entry(value, saved)
         elif _is_zero(value):
-            value.optim.load_state_dict(saved["shard"])
+            optimizers.load(value.optim, saved["shard"])
             for group, settings in zip(value.param_groups, saved["groups"], strict=True):
                 group.update(settings, params=group["params"])
+        elif isinstance(value, Optimizer):
+            optimizers.load(value, saved)
         elif isinstance(value, DataLoader):
             loaders.apply(value, saved)
         else:
@@ -80,6 +84,7 @@ class Entries:
             name: module for name, module in self.modules.items() if name not in per_rank
         }
         for name, optimizer in self.optimizers.items():
+            optimizers.note_as_built(optimizer)
             trains_a_stage = not stages.isdisjoint(map(id, parameters_of(optimizer)))
             if not (name in per_rank or trains_a_stage or _is_zero(optimizer)):
                 self._shared[name] = SharedOptimizer(optimizer)
@@ -143,9 +148,21 @@ class Entries:
         )
         kept = [(own, copy.deepcopy(own.capture())) for own in light]
         groups = [
-            (group, {key: value for key, value in group.items() if isinstance(value, float | tuple)})
+            (
+                group,
+                {
+                    key: value
+                    for key, value in group.items()
+                    if isinstance(value, float | tuple | torch.Tensor)
+                },
+            )
             for optimizer in self.optimizers.values()
             for group in optimizer.param_groups
+        ]
+        tensors = [
+            (tensor, tensor.detach().clone())
+            for optimizer in self.optimizers.values()
+            for *_, tensor in optimizers.tensor_settings(optimizer)
         ]
 
         def put_back() -> None:
@@ -153,6 +170,8 @@ class Entries:
                 own.apply(state)
             for group, numbers in groups:
                 group.update(numbers)
+            for tensor, value in tensors:
+                tensor.detach().copy_(value)
 
         return put_back
 

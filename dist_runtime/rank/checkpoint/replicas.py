@@ -22,9 +22,7 @@ def fingerprints(entries: Mapping[str, Parts], world_size: int) -> dict[str, Fin
     ]
     found: dict[str, defaultdict[str, list[object]]] = {name: defaultdict(list) for name in entries}
     for name, parts in entries.items():
-        shapes = [
-            (key, () if key in parts.buffers else tuple(each.shape)) for key, each in parts.tensors.items()
-        ]
+        shapes = [(key, tuple(each.shape)) for key, each in parts.tensors.items()]
         found[name][""] += [*digests.of_state("", parts.rest), shapes]
     checksums = digests.of_tensors([tensor for *_, tensor in compared])
     for (name, holders, key, _), checksum in zip(compared, checksums, strict=True):

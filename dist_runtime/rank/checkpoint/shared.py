@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.errors import CheckpointError
+from dist_runtime.rank.checkpoint import optimizers
 
 Tensors = dict[str, torch.Tensor]
 Stored = Mapping[str, TensorStorageMetadata]
@@ -117,11 +118,14 @@ class SharedOptimizer:
         return type(self.optimizer).__name__
 
     def split(self) -> Parts:
-        saved = self.optimizer.state_dict()
+        saved = optimizers.state_dict(self.optimizer)
         tensors: Tensors = {}
         rest = {**saved, "state": {index: {} for index in saved["state"]}, _CLASS: self._class_name}
         placements = {}
         for index, state in saved["state"].items():
+            if not isinstance(index, int):  # it belongs to no parameter, as MADGRAD's count of steps
+                rest["state"][index] = state
+                continue
             for name, value in state.items():
                 if not _is_dense(value):
                     rest["state"][index][name] = value
@@ -148,7 +152,7 @@ class SharedOptimizer:
                 f"the optimizer is {self._class_name} here, but {saved_by} in the checkpoint. "
                 "load_checkpoint can take the weights alone"
             )
-        parameters = parameters_of(self.optimizer)
+        parameters = optimizers.parameters_of(self.optimizer)
         return {
             key: _allocate(entry, parameters[int(key.partition(".")[0])], placements.get(key))
             for key, entry in stored.items()
@@ -159,18 +163,13 @@ class SharedOptimizer:
         for key, tensor in tensors.items():
             index, _, name = key.partition(".")
             saved["state"][int(index)][name] = tensor
-        self.optimizer.load_state_dict({key: value for key, value in saved.items() if key != _CLASS})
+        optimizers.load(self.optimizer, {key: value for key, value in saved.items() if key != _CLASS})
 
     def comparable(self) -> object:
         return self.optimizer.state_dict()
 
 
 Shared = SharedModule | LooseParameters | SharedOptimizer
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    """An optimizer's parameters, in the order that numbers them."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _is_dense(value: object) -> bool:

@@ -9,7 +9,16 @@ from torch.utils.data import DataLoader
 
 from dist_runtime.protocol import progress
 from dist_runtime.protocol.devices import usable_devices
-from dist_runtime.rank.checkpoint import hidden, plain, randomness, replicas, saving, snapshot, tracing
+from dist_runtime.rank.checkpoint import (
+    hidden,
+    optimizers,
+    plain,
+    randomness,
+    replicas,
+    saving,
+    snapshot,
+    tracing,
+)
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.drafts import Save
 from dist_runtime.rank.checkpoint.entries import Entries
@@ -62,6 +71,7 @@ class LoopState:
         }
         others |= {name: dict(each.module.named_buffers()) for name, each in self.entries.modules.items()}
         randomness.warn_of_cudnn_dropout(self.entries.submodules().values())
+        optimizers.warn_of_inner_ones(self.entries.optimizers)
         self.structure = Structure(self.entries)
         self.hyperparameters = Hyperparameters(self.entries.optimizers, schedulers, others)
 

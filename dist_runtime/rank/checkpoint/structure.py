@@ -14,6 +14,7 @@ from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.errors import CheckpointError
 from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint.entries import Entries
+from dist_runtime.rank.checkpoint.optimizers import parameters_of
 from dist_runtime.rank.checkpoint.shared import SharedModule
 
 Form = tuple[tuple[int, ...], torch.dtype, int]  # the shape, the type, and the size of a compressed layout
@@ -28,6 +29,11 @@ class Structure:
         self._forms = {name: {key: _form(each) for key, each in _tensors(module)} for name, module in modules}
         self._submodules = {name: set(module.submodules()) for name, module in modules}
         self._groups = {name: _group_sizes(optimizer) for name, optimizer in entries.optimizers.items()}
+        keys = self._parameter_keys()
+        self._trained = {
+            name: {keys.get(id(parameter)) for parameter in parameters_of(optimizer)}
+            for name, optimizer in entries.optimizers.items()
+        }
 
     def capture(self) -> dict[str, Any]:
         """The changes that `apply` can make again. It warns of any other."""
@@ -68,16 +74,23 @@ class Structure:
         optimizer, before = self._entries.optimizers[name], self._groups[name]
         if _group_sizes(optimizer) == before:
             return {}
-        keys = {id(parameter): key for key, parameter in self._entries.held_parameters().items()}
+        keys = self._parameter_keys()
         added = {number: group["params"] for number, group in enumerate(optimizer.param_groups)}
         added = {number: parameters for number, parameters in added.items() if number >= len(before)}
         if _group_sizes(optimizer)[: len(before)] != before:
             _warn_of_change(name, "has other parameters in its groups")
         elif any(id(parameter) not in keys for parameters in added.values() for parameter in parameters):
             _warn_of_change(name, "has a new group, with parameters that no entry holds")
+        elif any(
+            keys[id(each)] in self._trained[name] for parameters in added.values() for each in parameters
+        ):
+            _warn_of_change(name, "has a new group, with parameters that have replaced some of its own")
         else:
             return {number: [keys[id(each)] for each in parameters] for number, parameters in added.items()}
         return {}
+
+    def _parameter_keys(self) -> dict[int, str]:
+        return {id(parameter): key for key, parameter in self._entries.held_parameters().items()}
 
     def _add_group(self, optimizer: Optimizer, keys: list[str]) -> None:
         held = self._entries.held_parameters()
