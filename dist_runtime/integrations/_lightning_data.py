@@ -122,10 +122,9 @@ class Feed:
         return list(self._trainer.fit_loop._combined_loader.flattened)
 
     @property
-    def _sources(self) -> tuple[list[torch.device], list[torch.Generator]]:
+    def _sources(self) -> tuple[list[torch.device], list[randomness.Generator]]:
         owners = [*self._loaders, *map(_sharded_sampler, self._loaders)]
-        generators = [generator for owner in owners for generator in loaders.generators(owner)]
-        return [self._trainer.strategy.root_device], generators
+        return [self._trainer.strategy.root_device], loaders.generators(*owners)
 
     def _random_state(self) -> randomness.State:
         return randomness.capture(*self._sources)

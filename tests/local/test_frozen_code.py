@@ -233,3 +233,26 @@ def test_a_signal_during_the_copy_leaves_the_folder_free(project):
     )
     assert "Nothing was submitted" in project.sweep(NO_TORCH, INTERRUPT="1").fails()
     project.sweep(NO_TORCH).succeeds()
+
+
+def test_links_in_a_config_folder_and_behind_other_links_are_copied_whole(project):
+    outside = project.path.parent
+    deep, package = (
+        project.write("../sh/model/enc/vit/b.yaml", ""),
+        project.write("../else/b/__init__.py", ""),
+    )
+    project.write("conf/config.yaml", "")
+    (outside / "third_party").mkdir()
+    links = {
+        project.path / "conf/shared": "sh",
+        project.path / "lib": "third_party",
+        outside / "third_party/b": "else/b",
+    }
+    for link, target in links.items():
+        link.symlink_to(outside / target)
+    found = Code([str(project.path)], [str(project.path / "conf")])
+    copy = code_snapshot.list_code(found, project.path / "sweep", outside / "copy").make().copy
+    deep.unlink()
+    package.unlink()
+    assert Path(f"{copy}{project.path}/conf/shared/model/enc/vit/b.yaml").exists()
+    assert Path(f"{copy}{project.path}/lib/b/__init__.py").exists()

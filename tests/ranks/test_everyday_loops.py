@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import pickle
 import random
+import types
 
 import numpy as np
 import pytest
@@ -228,6 +230,23 @@ def test_a_buffer_whose_length_differs_by_rank(tmp_path):
         return model.bank.tolist()
 
     assert assert_exact(2, tmp_path, loop, [1]) == [[0, 1, 2, 3], [0, 0, 1, 1, 2, 2, 3, 3]]
+
+
+@dataclasses.dataclass
+class Progress:
+    total: int = 0
+
+
+@pytest.mark.parametrize("kind", [Progress, types.SimpleNamespace])
+def test_a_record_in_a_dict_is_restored_in_place(tmp_path, kind):
+    def loop(at):
+        record = kind(total=0)
+        for step in Checkpointer({"stats": {"record": record}}).steps(4):
+            record.total += 1
+            at(step)
+        return record.total
+
+    assert assert_exact(1, tmp_path, loop, [1]) == [4]
 
 
 def test_plain_state_is_restored_in_place(tmp_path):

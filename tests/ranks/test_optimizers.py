@@ -130,3 +130,37 @@ def test_a_group_for_a_layer_that_has_replaced_another_is_warned_of(tmp_path):
             optimizer.add_param_group({"params": model.parameters()})
 
     assert "have replaced some of its own" in warnings_of(1, tmp_path, loop)
+
+
+class Sharing(Wrapper):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.state = self.base.state
+
+
+class WithItsOwnForm(Wrapper):
+    def state_dict(self):
+        return {"inner": [self.base.state_dict()]}
+
+    def load_state_dict(self, saved):
+        self.base.load_state_dict(saved["inner"][0])
+
+
+def zero_with_a_tensor_rate(parameters):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=torch.tensor(0.1), foreach=False)
+
+
+@pytest.mark.parametrize("kind", [Sharing, WithItsOwnForm, zero_with_a_tensor_rate])
+def test_a_wrapper_that_saves_its_inner_optimizer(tmp_path, kind):
+    def loop(at):
+        optimizer = kind((model := built()).parameters())
+        rate = torch.as_tensor(optimizer.param_groups[0]["lr"])
+        for step in Checkpointer({"model": model, "optimizer": optimizer}).steps(5):
+            train(model, optimizer)
+            rate.mul_(0.5)
+            at(step)
+        return digest(model.weight)
+
+    assert_exact(2, tmp_path, loop, [2])

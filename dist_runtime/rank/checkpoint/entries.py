@@ -43,9 +43,8 @@ class Own:
         value = self.value
         if plain.is_plain(value):
             return plain.capture_entry(value, self.originals)
-        if _is_zero(value):  # its own state_dict() needs all shards gathered on one rank
-            settings = [{**group, "params": None} for group in value.param_groups]
-            return {"shard": optimizers.state_dict(value.optim), "groups": settings}
+        if optimizers.is_zero(value):
+            return optimizers.zero_state_dict(value)
         if isinstance(value, Optimizer):
             return optimizers.state_dict(value)
         return loaders.capture(value) if isinstance(value, DataLoader) else value.state_dict()
@@ -54,10 +53,8 @@ class Own:
         value = self.value
         if plain.is_plain(value):
             plain.apply_entry(value, saved)
-        elif _is_zero(value):
-            optimizers.load(value.optim, saved["shard"])
-            for group, settings in zip(value.param_groups, saved["groups"], strict=True):
-                group.update(settings, params=group["params"])
+        elif optimizers.is_zero(value):
+            optimizers.load_zero(value, saved)
         elif isinstance(value, Optimizer):
             optimizers.load(value, saved)
         elif isinstance(value, DataLoader):
@@ -86,7 +83,8 @@ class Entries:
         for name, optimizer in self.optimizers.items():
             optimizers.note_as_built(optimizer)
             trains_a_stage = not stages.isdisjoint(map(id, parameters_of(optimizer)))
-            if not (name in per_rank or trains_a_stage or _is_zero(optimizer)):
+            is_own = name in per_rank or trains_a_stage or optimizers.is_zero(optimizer)
+            if not is_own and optimizers.has_torchs_form(optimizer.state_dict()):
                 self._shared[name] = SharedOptimizer(optimizer)
         self.own = {
             name: Own(
@@ -226,8 +224,3 @@ def _why_not_restorable(value: object) -> str:
     else:
         cure = 'Keep it in a dict, such as {"best_loss": 0.5}, which is restored in place.'
     return f"has no state_dict() and load_state_dict(). {cure}"
-
-
-def _is_zero(value: object) -> bool:
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    return zero is not None and isinstance(value, zero.ZeroRedundancyOptimizer)

@@ -103,12 +103,9 @@ class Epochs:
             self._loops_done += 1
 
     def _prepare(self, loader: Iterable[Any], saved: dict[str, Any]) -> None:
-        if (
-            saved["epoch"]
-            and getattr(loader, "persistent_workers", False)
-            and not loaders.is_stateful(loader)
-        ):
-            iter(loader)  # only the first epoch's iter() draws a seed for persistent workers
+        for each in (loader, *loaders.wrapped_by(loader)) if saved["epoch"] else ():
+            if getattr(each, "persistent_workers", False) and not loaders.is_stateful(each):
+                iter(each)  # only the first epoch's iter() draws a seed for persistent workers
         if saved.get("loader") is not None:
             loaders.apply(loader, saved["loader"], from_next_epoch=not saved["batches"])
         if saved.get("random") is not None:

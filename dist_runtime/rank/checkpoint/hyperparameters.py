@@ -17,6 +17,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from dist_runtime.rank import link, warnings
+from dist_runtime.rank.checkpoint import plain
 
 log = logging.getLogger(__name__)
 
@@ -236,6 +237,8 @@ def _flatten(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]
         yield path, value
     elif isinstance(value, int | float):
         yield path, float(value)  # so that 1 and 1.0 are one setting
+    elif plain.is_record(value):
+        yield from _flatten(path, vars(value), depth)
     elif isinstance(value, Mapping | list | tuple) and depth <= _DEEPEST:
         items = list(value.items() if isinstance(value, Mapping) else enumerate(value[:_LONGEST]))
         if isinstance(value, collections.Counter):  # MultiStepLR's milestones

@@ -1,13 +1,16 @@
 """Data loaders: their state, and the random numbers that `iter(loader)` draws."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from dist_runtime.compat import torch_patches
 from dist_runtime.errors import CheckpointError
+from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint import randomness
 
 
@@ -32,16 +35,37 @@ def parts(loader: Any) -> list[Any]:
     return list({id(part): part for part in found if part is not None}.values())
 
 
-def generators(loader: Any) -> list[torch.Generator]:
-    """The random generators of a loader, its sampler and its data set."""
-    found = (getattr(part, "generator", None) for part in parts(loader))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
+def wrapped_by(loader: Any) -> list[DataLoader[Any]]:
+    """The loaders inside a wrapper, such as one that prefetches."""
+    return [each for each in _attributes(loader) if isinstance(each, DataLoader)]
+
+
+def generators(*loaders: Any) -> list[randomness.Generator]:
+    """The random generators of these loaders, their samplers and their data sets."""
+    near = [part for loader in loaders for part in parts(loader)]
+    # These first, since the checkpoints of earlier releases have only their states.
+    named = [each for part in near if isinstance(each := getattr(part, "generator", None), torch.Generator)]
+    nested = [part for loader in loaders for inner in wrapped_by(loader) for part in parts(inner)]
+    nested += [getattr(part, "sampler", None) for part in (*near, *nested)]
+    others = {
+        id(each): each
+        for part in (*near, *nested)
+        if not is_stateful(part)
+        for each in _attributes(part)
+        if isinstance(each, randomness.Generator) and not isinstance(each, random.SystemRandom)
+    }
+    return [*named, *(each for each in others.values() if not any(each is known for known in named))]
 
 
 def capture(loader: Any) -> dict[str, Any]:
     """A loader's state, if it has any, and that of its generators."""
     state = torch_patches.loader_state(loader) if is_stateful(loader) else None
-    return {"state": state, "generators": [generator.get_state() for generator in generators(loader)]}
+    if isinstance(getattr(loader, "dataset", None), IterableDataset) and _lacks_a_streams_state(state):
+        warnings.warn(
+            "StatefulDataLoader has an IterableDataset with no state_dict(), and so skips batches after a "
+            "second resume in one epoch. Give the data set one, or pass a plain DataLoader to epochs()."
+        )
+    return {"state": state, "generators": list(map(randomness.state_of, generators(loader)))}
 
 
 def apply(loader: Any, saved: dict[str, Any], *, from_next_epoch: bool = False) -> None:
@@ -57,7 +81,7 @@ def apply(loader: Any, saved: dict[str, Any], *, from_next_epoch: bool = False) 
             loader, lambda: randomness.preserved(generators=generators(loader))
         )
     for generator, generator_state in zip(generators(loader), saved["generators"], strict=False):
-        generator.set_state(generator_state)
+        randomness.set_state(generator, generator_state)
 
 
 def fast_forward(batches: Iterator[object], wanted: int, count: Callable[[], int] | None = None) -> None:
@@ -72,3 +96,18 @@ def fast_forward(batches: Iterator[object], wanted: int, count: Callable[[], int
             f"The checkpoint is at batch {wanted} of its epoch, but the loader has only {taken}. "
             "Resume with the same data and batch size."
         )
+
+
+def _attributes(part: object) -> list[object]:
+    return list(getattr(part, "__dict__", {}).values())
+
+
+def _lacks_a_streams_state(state: object) -> bool:
+    """Whether this is torchdata's state, with none of a data set or of its iterator in it."""
+    found = list(_values_of(state, ("dataset_state", "dataset_iter_state")))
+    return bool(found) and all(each is None for each in found)
+
+
+def _values_of(state: object, keys: tuple[str, ...]) -> Iterator[object]:
+    for key, value in state.items() if isinstance(state, dict) else ():
+        yield from [value] if key in keys else _values_of(value, keys)

@@ -3,6 +3,7 @@
 That casts the state to each parameter's dtype, and replaces the groups and the tensors in them.
 """
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,7 +28,7 @@ def note_as_built(optimizer: Optimizer) -> None:
 def state_dict(optimizer: Optimizer) -> Any:
     """Its `state_dict()`, with what `load` needs to know."""
     saved, parameters = optimizer.state_dict(), dict(enumerate(parameters_of(optimizer)))
-    if not _has_torchs_form(saved):
+    if not has_torchs_form(saved):
         return saved
     notes = {
         _OWN_DTYPE: [
@@ -45,10 +46,10 @@ def state_dict(optimizer: Optimizer) -> Any:
 @torch.no_grad()
 def load(optimizer: Optimizer, saved: Any) -> None:
     """Load what `state_dict` has returned, into the groups that the optimizer has."""
-    if not _has_torchs_form(saved):
+    if not has_torchs_form(saved):
         optimizer.load_state_dict(saved)
         return
-    groups = list(optimizer.param_groups)
+    groups, before = list(optimizer.param_groups), dict(vars(optimizer))
     tensors = {(number, key): tensor for number, key, tensor in tensor_settings(optimizer)}
     optimizer.load_state_dict(
         {key: value for key, value in saved.items() if key not in (_OWN_DTYPE, _AS_BUILT)}
@@ -57,14 +58,50 @@ def load(optimizer: Optimizer, saved: Any) -> None:
         group.clear()
         group.update(loaded)
     optimizer.param_groups[: len(groups)] = groups
+    is_torchs = type(optimizer).load_state_dict is Optimizer.load_state_dict
+    if is_torchs and {"state", "param_groups"} <= before.keys():  # a wrapper may share these two
+        before["state"].clear()
+        before["state"].update(optimizer.state)
+        optimizer.state, optimizer.param_groups = before["state"], before["param_groups"]
     for number, key in saved.get(_AS_BUILT, []):
         if (tensor := tensors.get((number, key))) is not None:
             groups[number][key] = tensor.copy_(groups[number][key])
     parameters = parameters_of(optimizer)
     for index, key in saved.get(_OWN_DTYPE, []):
-        state, original = optimizer.state[parameters[index]], saved["state"][index][key]
+        state, original = (
+            getattr(optimizer, "state", {}).get(parameters[index], {}),
+            saved["state"][index][key],
+        )
         if key in state and state[key].dtype != original.dtype:
             state[key] = original.to(state[key].device)
+
+
+def is_zero(value: object) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer."""
+    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return zero is not None and isinstance(value, zero.ZeroRedundancyOptimizer)
+
+
+def zero_state_dict(optimizer: Any) -> dict[str, Any]:
+    """This rank's shard of a ZeroRedundancyOptimizer. Its own `state_dict()` needs them all on one rank."""
+    settings = [{**group, "params": None} for group in optimizer.param_groups]
+    return {"shard": state_dict(optimizer.optim), "groups": settings}
+
+
+def load_zero(optimizer: Any, saved: dict[str, Any]) -> None:
+    """Load what `zero_state_dict` has returned."""
+    load(optimizer.optim, saved["shard"])
+    # Those that it shares with its shard's optimizer have just been restored in place.
+    restored = [
+        (number, key, tensor)
+        for number, key, tensor in tensor_settings(optimizer)
+        if tensor is optimizer.optim.param_groups[number].get(key)
+        and bool((tensor == saved["groups"][number][key]).all())
+    ]
+    for group, settings in zip(optimizer.param_groups, saved["groups"], strict=True):
+        group.update(settings, params=group["params"])
+    for number, key, tensor in restored:
+        optimizer.param_groups[number][key] = tensor
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -91,6 +128,6 @@ def warn_of_inner_ones(optimizers: Mapping[str, Optimizer]) -> None:
                 )
 
 
-def _has_torchs_form(saved: object) -> bool:
-    """One that combines several optimizers may have a form of its own."""
+def has_torchs_form(saved: object) -> bool:
+    """Whether a state_dict is laid out as torch's. One that combines several optimizers need not be."""
     return isinstance(saved, dict) and isinstance(saved.get("state"), dict) and "param_groups" in saved

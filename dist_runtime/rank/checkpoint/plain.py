@@ -1,21 +1,22 @@
 """State that has no `state_dict()`: containers, tensors, arrays and random generators, restored in place."""
 
+import dataclasses
 import functools
 import operator
-import random
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import nn
 
-from dist_runtime.rank.checkpoint import loaders
+from dist_runtime.rank.checkpoint import loaders, randomness
 
 _CONTAINERS = (dict, list, set, deque)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GENERATORS = get_args(randomness.Generator)
 
 Keys = tuple[Any, ...]  # lead to an item in nested containers
 Originals = dict[Keys, "weakref.ref[Any]"]
@@ -72,14 +73,8 @@ def apply_entry(value: Any, saved: dict[str, Any]) -> None:
 def capture(value: Any) -> Any:
     """The value as data that pickles. It may share memory with the value."""
     match value:
-        case torch.Generator():
-            return value.get_state()
-        case np.random.Generator():
-            return value.bit_generator.state
-        case np.random.RandomState():
-            return value.get_state()
-        case random.Random():
-            return value.getstate()
+        case _ if isinstance(value, randomness.Generator):
+            return randomness.state_of(value)
         case torch.Tensor():
             return value.detach()
         case dict():
@@ -90,12 +85,8 @@ def capture(value: Any) -> Any:
 def apply(value: Any, saved: Any) -> None:
     """Put back what `capture` returned, into the same object."""
     match value:
-        case torch.Generator() | np.random.RandomState():
-            value.set_state(saved)
-        case np.random.Generator():
-            value.bit_generator.state = saved
-        case random.Random():
-            value.setstate(saved)
+        case _ if isinstance(value, randomness.Generator):
+            randomness.set_state(value, saved)
         case torch.Tensor() if (value.shape, value.dtype, value.layout) == (
             saved.shape,
             saved.dtype,
@@ -132,4 +123,13 @@ def _renewed(old: object, saved: object) -> object:
     if isinstance(old, (*_CONTAINERS, *_GENERATORS)) and type(old) is type(saved):
         apply(old, capture(saved))
         return old
+    if is_record(old) and type(old) is type(saved):
+        apply(vars(old), vars(saved))
+        return old
     return saved
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is a dataclass or a namespace whose fields the app may change."""
+    is_open = dataclasses.is_dataclass(value) and not value.__dataclass_params__.frozen  # type: ignore[union-attr]
+    return (is_open or isinstance(value, SimpleNamespace)) and hasattr(value, "__dict__")

@@ -12,22 +12,21 @@ from torch import nn
 from dist_runtime.rank import warnings
 
 State = dict[str, Any]
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
-def capture(devices: Sequence[torch.device] = (), generators: Sequence[torch.Generator] = ()) -> State:
+def capture(devices: Sequence[torch.device] = (), generators: Sequence[Generator] = ()) -> State:
     """The state of Python's, NumPy's and torch's generators, and of these devices and generators."""
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
         "torch": torch.get_rng_state(),
         "cuda": [torch.cuda.get_rng_state(device) for device in devices if device.type == "cuda"],
-        "generators": [generator.get_state() for generator in generators],
+        "generators": list(map(state_of, generators)),
     }
 
 
-def apply(
-    state: State, devices: Sequence[torch.device] = (), generators: Sequence[torch.Generator] = ()
-) -> None:
+def apply(state: State, devices: Sequence[torch.device] = (), generators: Sequence[Generator] = ()) -> None:
     """Put back what `capture` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
@@ -37,13 +36,30 @@ def apply(
     ):
         torch.cuda.set_rng_state(saved, device)
     for generator, saved in zip(generators, state["generators"], strict=False):
-        generator.set_state(saved)
+        set_state(generator, saved)
+
+
+def state_of(generator: Generator) -> Any:
+    match generator:
+        case np.random.Generator():
+            return generator.bit_generator.state
+        case random.Random():
+            return generator.getstate()
+    return generator.get_state()
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    match generator:
+        case np.random.Generator():
+            generator.bit_generator.state = state
+        case random.Random():
+            generator.setstate(state)
+        case _:
+            generator.set_state(state)
 
 
 @contextlib.contextmanager
-def preserved(
-    devices: Sequence[torch.device] = (), generators: Sequence[torch.Generator] = ()
-) -> Iterator[None]:
+def preserved(devices: Sequence[torch.device] = (), generators: Sequence[Generator] = ()) -> Iterator[None]:
     """Undo all random draws that are made inside."""
     state = capture(devices, generators)
     try:

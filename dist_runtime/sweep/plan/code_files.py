@@ -70,13 +70,14 @@ def code_files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterat
     Level by level, so that git is asked once for each, and nothing that it ignores is entered.
     """
     has_git = not for_configs and git_top(root) is not None
+    follows_all = for_configs and is_for_configs_alone(root)
     level = [(root, _entries(root))]
     while level:
         entries = [entry for _, listed in level for entry in listed if entry.name not in _NEVER]
         level = []
         for entry in _unignored(root, entries) if has_git else filter(_may_be_code, entries):
             path = Path(entry.path)
-            if entry.is_file() or (entry.is_symlink() and _is_followed(path, for_configs)):
+            if entry.is_file() or (entry.is_symlink() and _is_followed(path, for_configs, follows_all)):
                 yield path
             elif entry.is_dir(follow_symlinks=False) and path != sweep_dir:
                 listed = _entries(path)
@@ -89,11 +90,22 @@ def code_files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterat
                     level.append((path, listed))
 
 
+def is_for_configs_alone(folder: Path) -> bool:
+    """Whether a folder on Hydra's search path has no scripts. If it has, its links may lead to data."""
+    return not any(each.name.endswith(".py") and each.name != "__init__.py" for each in _entries(folder))
+
+
 def behind_link(target: Path, sweep_dir: Path) -> list[Iterator[Path]]:
     """The walks for a linked folder: all of it, or else only its packages and configs."""
     if _has_source(target):
         return [code_files(target, sweep_dir)]
-    return [_configs_near(target), *(code_files(package, sweep_dir) for package in _packages_in(target))]
+    return [
+        _configs_near(target),
+        *(
+            iter([each]) if each.is_symlink() else code_files(each, sweep_dir)
+            for each in _packages_in(target)
+        ),
+    ]
 
 
 def _has_source(folder: Path) -> bool:
@@ -107,11 +119,12 @@ def _packages_in(folder: Path) -> list[Path]:
 
 
 def _configs_near(folder: Path, levels: int = _CONFIG_LEVELS) -> Iterator[Path]:
-    """The YAML files in the first levels of a folder."""
+    """The YAML files in the first levels of a folder, and the links that lead to some."""
     entries, subfolders = _glance(folder)
     yield from (Path(each.path) for each in entries if each.name.endswith(_YAML) and os.path.isfile(each))
     for subfolder in subfolders if levels > 1 else []:
-        yield from _configs_near(subfolder, levels - 1)
+        found = _configs_near(subfolder, levels - 1)
+        yield from found if not subfolder.is_symlink() else [subfolder] * any(found)
 
 
 def _glance(folder: Path) -> tuple[list[os.DirEntry[str]], list[Path]]:
@@ -120,6 +133,7 @@ def _glance(folder: Path) -> tuple[list[os.DirEntry[str]], list[Path]]:
     if len(entries) > _CROWDED or _is_not_code(entries):
         return [], []
     subfolders = [Path(each.path) for each in entries if os.path.isdir(each) and _may_be_code(each)]
+    subfolders = [each for each in subfolders if not folder.resolve().is_relative_to(each.resolve())]
     return entries, subfolders if len(subfolders) <= _MOST_SUBFOLDERS else []
 
 
@@ -147,9 +161,11 @@ def _may_be_code(entry: os.DirEntry[str]) -> bool:
     return suffix in _SOURCE or (suffix in _CONFIG and entry.stat().st_size < _SMALL)
 
 
-def _is_followed(link: Path, for_configs: bool) -> bool:
-    if link.parent.is_relative_to(link.resolve()):
+def _is_followed(link: Path, for_configs: bool, follows_all: bool = False) -> bool:
+    if not os.path.isdir(link) or link.parent.is_relative_to(link.resolve()):
         return False
+    if follows_all:
+        return not _is_not_code(_entries(link))
     return _has_source(link) or bool(_packages_in(link)) or (for_configs and any(_configs_near(link)))
 
 

@@ -75,13 +75,18 @@ def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
     roots, sweep_dir = list(found.roots), sweep_dir.resolve()
     walks = [code_files.code_files(Path(root), sweep_dir) for root in roots]
     walks += [code_files.config_files(Path(folder), sweep_dir) for folder in found.config_dirs]
+    only_configs = list(filter(code_files.is_for_configs_alone, map(Path, found.config_dirs)))
     sizes: dict[Path, int] = {}
     links: set[Path] = set()
     total = 0
     for path in itertools.chain.from_iterable(walks if copy else []):
         if path.is_dir():
             links.add(path)
-            if str(target := path.resolve()) not in roots:
+            target = path.resolve()
+            if target not in only_configs and any(map(path.is_relative_to, only_configs)):
+                only_configs.append(target)
+                walks.append(code_files.config_files(target, sweep_dir))
+            if str(target) not in roots:
                 roots.append(str(target))
                 walks += code_files.behind_link(target, sweep_dir)
         elif path not in sizes:
