@@ -122,7 +122,7 @@ class Feed:
         return list(self._trainer.fit_loop._combined_loader.flattened)
 
     @property
-    def _sources(self) -> tuple[list[torch.device], list[randomness.Generator]]:
+    def _sources(self) -> tuple[list[torch.device], list[torch.Generator | randomness.Group]]:
         owners = [*self._loaders, *map(_sharded_sampler, self._loaders)]
         return [self._trainer.strategy.root_device], loaders.generators(*owners)
 

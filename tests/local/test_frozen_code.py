@@ -242,6 +242,8 @@ def test_links_in_a_config_folder_and_behind_other_links_are_copied_whole(projec
         project.write("../else/b/__init__.py", ""),
     )
     project.write("conf/config.yaml", "")
+    project.write("../else/b/b.yaml", "")
+    (outside / "sh/loop").symlink_to("loop")
     (outside / "third_party").mkdir()
     links = {
         project.path / "conf/shared": "sh",

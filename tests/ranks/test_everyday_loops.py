@@ -238,15 +238,17 @@ class Progress:
 
 
 @pytest.mark.parametrize("kind", [Progress, types.SimpleNamespace])
-def test_a_record_in_a_dict_is_restored_in_place(tmp_path, kind):
+def test_a_record_in_a_dict_is_restored_in_place_unless_replaced(tmp_path, kind):
     def loop(at):
-        record = kind(total=0)
-        for step in Checkpointer({"stats": {"record": record}}).steps(4):
+        record, baseline = kind(total=0), kind(total=-1)
+        stats = {"record": record, "best": baseline}
+        for step in Checkpointer({"stats": stats}).steps(4):
             record.total += 1
+            stats["best"] = kind(total=step)
             at(step)
-        return record.total
+        return record.total, baseline.total
 
-    assert assert_exact(1, tmp_path, loop, [1]) == [4]
+    assert assert_exact(1, tmp_path, loop, [1]) == [(4, -1)]
 
 
 def test_plain_state_is_restored_in_place(tmp_path):

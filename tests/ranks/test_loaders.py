@@ -1,5 +1,7 @@
 """Loaders whose order comes from generators and workers that are not in the usual places."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +20,23 @@ class Permuting:
         self.rng = np.random.default_rng(0)
 
     def __iter__(self):
-        return iter(self.rng.permutation(len(ROWS)).tolist())
+        yield from self.rng.permutation(len(ROWS)).tolist()
+
+
+class PermutingByEpoch(Permuting):
+    def __init__(self):
+        pass
+
+    def set_epoch(self, epoch):
+        self.rng = np.random.default_rng(epoch)
+
+
+class Noisy:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __getitem__(self, index):
+        return index + self.rng.random()
 
 
 class Prefetching:
@@ -38,8 +56,16 @@ def generator():
     return torch.Generator().manual_seed(1)
 
 
+def prepared_by_accelerate():
+    from accelerate import Accelerator
+
+    return Accelerator(cpu=True).prepare(DataLoader(ROWS, 3, shuffle=True))
+
+
 LOADERS = {
     "a sampler with NumPy's": lambda: DataLoader(ROWS, 3, sampler=Permuting()),
+    "one that is made late": lambda: DataLoader(Noisy(), 3, sampler=PermutingByEpoch()),
+    "Accelerate's": prepared_by_accelerate,
     "batches as samples": lambda: DataLoader(
         ROWS, batch_size=None, sampler=BatchSampler(RandomSampler(ROWS, generator=generator()), 3, False)
     ),
@@ -72,3 +98,17 @@ def test_the_batches_come_in_the_same_order(tmp_path, kind):
 def test_a_stateful_loader_of_a_stream_without_state_is_warned_of(tmp_path):
     loop = loop_over(lambda: StatefulDataLoader(Stream(), 3))
     assert "IterableDataset with no state_dict()" in warnings_of(1, tmp_path, loop, stop=2)
+
+
+def test_a_stateful_loader_shuffles_again_by_its_samplers_first_state(tmp_path):
+    def loop(at):
+        loader, seen = StatefulDataLoader(ROWS, 2, sampler=Permuting()), []
+        checkpoints = Checkpointer({"loader": loader, "seen": seen})
+        checkpoints.restore()
+        for batch in loader:
+            seen.append(batch.tolist())
+            at(len(seen))
+            checkpoints.step()
+        return seen
+
+    assert_exact(1, tmp_path, loop, [3])

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from dist_runtime.rank.checkpoint import randomness
 
 def is_stateful(value: object) -> bool:
     """Whether it has `state_dict()` and `load_state_dict()`."""
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    has_both = all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    # Accelerate's loaders have them even where they do not work.
+    return has_both and _attributes(value).get("use_stateful_dataloader") is not False
 
 
 def length(loader: Any) -> int | None:
@@ -37,24 +39,15 @@ def parts(loader: Any) -> list[Any]:
 
 def wrapped_by(loader: Any) -> list[DataLoader[Any]]:
     """The loaders inside a wrapper, such as one that prefetches."""
-    return [each for each in _attributes(loader) if isinstance(each, DataLoader)]
+    return [each for each in _attributes(loader).values() if isinstance(each, DataLoader)]
 
 
-def generators(*loaders: Any) -> list[randomness.Generator]:
+def generators(*loaders: Any) -> list[torch.Generator | randomness.Group]:
     """The random generators of these loaders, their samplers and their data sets."""
-    near = [part for loader in loaders for part in parts(loader)]
-    # These first, since the checkpoints of earlier releases have only their states.
-    named = [each for part in near if isinstance(each := getattr(part, "generator", None), torch.Generator)]
-    nested = [part for loader in loaders for inner in wrapped_by(loader) for part in parts(inner)]
-    nested += [getattr(part, "sampler", None) for part in (*near, *nested)]
-    others = {
-        id(each): each
-        for part in (*near, *nested)
-        if not is_stateful(part)
-        for each in _attributes(part)
-        if isinstance(each, randomness.Generator) and not isinstance(each, random.SystemRandom)
-    }
-    return [*named, *(each for each in others.values() if not any(each is known for known in named))]
+    # Torch's own come first and singly, as in the checkpoints of earlier releases.
+    found = (getattr(part, "generator", None) for loader in loaders for part in parts(loader))
+    torchs = [generator for generator in found if isinstance(generator, torch.Generator)]
+    return [*torchs, randomness.Group(lambda: dict(_other_generators(loaders)))]
 
 
 def capture(loader: Any) -> dict[str, Any]:
@@ -98,8 +91,19 @@ def fast_forward(batches: Iterator[object], wanted: int, count: Callable[[], int
         )
 
 
-def _attributes(part: object) -> list[object]:
-    return list(getattr(part, "__dict__", {}).values())
+def _other_generators(loaders: Sequence[Any]) -> Iterator[tuple[str, randomness.Generator]]:
+    """Those under any name. A loader that has state jumps by its own means, which we must not disturb."""
+    outer = [loader for loader in loaders if not is_stateful(loader)]
+    inner = [each for loader in outer for each in wrapped_by(loader) if not is_stateful(each)]
+    near = [part for loader in (*outer, *inner) for part in parts(loader)]
+    for number, part in enumerate([*near, *(getattr(part, "sampler", None) for part in near)]):
+        for name, each in {} if is_stateful(part) else _attributes(part).items():
+            if isinstance(each, randomness.Generator) and not isinstance(each, random.SystemRandom):
+                yield f"{number}.{name}.{type(each).__module__}.{type(each).__name__}", each
+
+
+def _attributes(part: object) -> Mapping[str, object]:
+    return getattr(part, "__dict__", {})
 
 
 def _lacks_a_streams_state(state: object) -> bool:

@@ -5,7 +5,7 @@ import functools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, get_args
 
@@ -19,7 +19,7 @@ _CONTAINERS = (dict, list, set, deque)
 _GENERATORS = get_args(randomness.Generator)
 
 Keys = tuple[Any, ...]  # lead to an item in nested containers
-Originals = dict[Keys, "weakref.ref[Any]"]
+Originals = dict[Keys, Callable[[], Any]]
 
 
 def is_plain(value: object) -> bool:
@@ -38,17 +38,17 @@ def find_live_object(value: object) -> object:
 
 
 def originals_in(value: object) -> Originals:
-    """The tensors and arrays that a container holds now, and that the app may also hold elsewhere."""
-    return {keys: weakref.ref(each) for keys, each in _arrays_in(value)}
+    """The tensors, arrays and records that a container holds now. The app may hold them elsewhere too."""
+    return {keys: _reference_to(each) for keys, each in _leaves_in(value)}
 
 
 def capture_entry(value: Any, originals: Originals) -> dict[str, Any]:
-    """`capture`, and how to restore the tensors and arrays inside.
+    """`capture`, and how to restore the tensors, arrays and records inside.
 
     One that the app has only changed in place is restored in place. One that it has replaced is replaced, as
     the first may be part of something else, like `best = model.state_dict()`.
     """
-    inside = dict(_arrays_in(value))
+    inside = dict(_leaves_in(value))
     return {
         "state": capture(value),
         "in_place": [
@@ -60,8 +60,8 @@ def capture_entry(value: Any, originals: Originals) -> dict[str, Any]:
 
 def apply_entry(value: Any, saved: dict[str, Any]) -> None:
     """Put back what `capture_entry` returned."""
-    state, present = saved["state"], dict(_arrays_in(value))
-    loaded = dict(_arrays_in(state))
+    state, present = saved["state"], dict(_leaves_in(value))
+    loaded = dict(_leaves_in(state))
     for keys in saved["from_a_graph"]:
         loaded[keys].requires_grad_(False)  # it has come back as a leaf, which `+=` refuses
     for keys in present.keys() & saved["in_place"]:
@@ -97,6 +97,8 @@ def apply(value: Any, saved: Any) -> None:
             value.data = saved.to(value.device)
         case np.ndarray():
             value[...] = saved
+        case _ if is_record(value):
+            apply(vars(value), vars(saved))
         case dict():
             items = {key: _renewed(value.get(key), each) for key, each in saved.items()}
             value.clear()
@@ -109,22 +111,24 @@ def apply(value: Any, saved: Any) -> None:
             (value.update if isinstance(value, set) else value.extend)(saved)
 
 
-def _arrays_in(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def _leaves_in(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, each in items:
-        if isinstance(each, torch.Tensor | np.ndarray):
+        if isinstance(each, torch.Tensor | np.ndarray) or is_record(each):
             yield (*keys, key), each
         elif isinstance(each, dict | list):
-            yield from _arrays_in(each, (*keys, key))
+            yield from _leaves_in(each, (*keys, key))
+
+
+def _reference_to(value: object) -> Callable[[], Any]:
+    """A weak one, except to a record: a namespace allows none."""
+    return (lambda: value) if is_record(value) else weakref.ref(value)
 
 
 def _renewed(old: object, saved: object) -> object:
     """The saved item, in the old object where the app may hold that too, as in `losses = stats["losses"]`."""
     if isinstance(old, (*_CONTAINERS, *_GENERATORS)) and type(old) is type(saved):
         apply(old, capture(saved))
-        return old
-    if is_record(old) and type(old) is type(saved):
-        apply(vars(old), vars(saved))
         return old
     return saved
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,22 @@ State = dict[str, Any]
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
 
-def capture(devices: Sequence[torch.device] = (), generators: Sequence[Generator] = ()) -> State:
+class Group:
+    """Generators whose states are matched by name, since an app may create some only later."""
+
+    def __init__(self, find: Callable[[], dict[str, Generator]]) -> None:
+        self._find = find
+
+    def get_state(self) -> State:
+        return {name: state_of(generator) for name, generator in self._find().items()}
+
+    def set_state(self, state: object) -> None:
+        for name, generator in self._find().items():
+            if isinstance(state, dict) and name in state:
+                set_state(generator, state[name])
+
+
+def capture(devices: Sequence[torch.device] = (), generators: Sequence[Generator | Group] = ()) -> State:
     """The state of Python's, NumPy's and torch's generators, and of these devices and generators."""
     return {
         "python": random.getstate(),
@@ -26,7 +41,9 @@ def capture(devices: Sequence[torch.device] = (), generators: Sequence[Generator
     }
 
 
-def apply(state: State, devices: Sequence[torch.device] = (), generators: Sequence[Generator] = ()) -> None:
+def apply(
+    state: State, devices: Sequence[torch.device] = (), generators: Sequence[Generator | Group] = ()
+) -> None:
     """Put back what `capture` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
@@ -39,7 +56,7 @@ def apply(state: State, devices: Sequence[torch.device] = (), generators: Sequen
         set_state(generator, saved)
 
 
-def state_of(generator: Generator) -> Any:
+def state_of(generator: Generator | Group) -> Any:
     match generator:
         case np.random.Generator():
             return generator.bit_generator.state
@@ -48,7 +65,7 @@ def state_of(generator: Generator) -> Any:
     return generator.get_state()
 
 
-def set_state(generator: Generator, state: Any) -> None:
+def set_state(generator: Generator | Group, state: Any) -> None:
     match generator:
         case np.random.Generator():
             generator.bit_generator.state = state
@@ -59,7 +76,9 @@ def set_state(generator: Generator, state: Any) -> None:
 
 
 @contextlib.contextmanager
-def preserved(devices: Sequence[torch.device] = (), generators: Sequence[Generator] = ()) -> Iterator[None]:
+def preserved(
+    devices: Sequence[torch.device] = (), generators: Sequence[Generator | Group] = ()
+) -> Iterator[None]:
     """Undo all random draws that are made inside."""
     state = capture(devices, generators)
     try:

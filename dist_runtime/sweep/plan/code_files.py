@@ -77,7 +77,7 @@ def code_files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterat
         level = []
         for entry in _unignored(root, entries) if has_git else filter(_may_be_code, entries):
             path = Path(entry.path)
-            if entry.is_file() or (entry.is_symlink() and _is_followed(path, for_configs, follows_all)):
+            if os.path.isfile(entry) or (entry.is_symlink() and _is_followed(path, for_configs, follows_all)):
                 yield path
             elif entry.is_dir(follow_symlinks=False) and path != sweep_dir:
                 listed = _entries(path)
@@ -119,12 +119,11 @@ def _packages_in(folder: Path) -> list[Path]:
 
 
 def _configs_near(folder: Path, levels: int = _CONFIG_LEVELS) -> Iterator[Path]:
-    """The YAML files in the first levels of a folder, and the links that lead to some."""
+    """The YAML files in the first levels of a folder."""
     entries, subfolders = _glance(folder)
     yield from (Path(each.path) for each in entries if each.name.endswith(_YAML) and os.path.isfile(each))
     for subfolder in subfolders if levels > 1 else []:
-        found = _configs_near(subfolder, levels - 1)
-        yield from found if not subfolder.is_symlink() else [subfolder] * any(found)
+        yield from _configs_near(subfolder, levels - 1)
 
 
 def _glance(folder: Path) -> tuple[list[os.DirEntry[str]], list[Path]]:
@@ -156,7 +155,7 @@ def _may_be_code(entry: os.DirEntry[str]) -> bool:
     if entry.name.startswith("."):
         return False
     suffix = os.path.splitext(entry.name)[1]
-    if not entry.is_file():
+    if not os.path.isfile(entry):
         return entry.name not in ("node_modules", "site-packages")
     return suffix in _SOURCE or (suffix in _CONFIG and entry.stat().st_size < _SMALL)
 

@@ -94,6 +94,8 @@ def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
             total += sizes[path]
         if total > MAX_BYTES or len(sizes) > MAX_FILES:
             raise _too_large(sizes)
+    # What one walk has reached through a link that another has kept is copied at the link's target.
+    sizes = {path: size for path, size in sizes.items() if links.isdisjoint(path.parents)}
     top = code_files.git_top(Path(roots[0])) if roots else None
     commit = code_files.git(top, "rev-parse", "HEAD") if top else None
     is_dirty = top is not None and _is_dirty(top, sizes)
