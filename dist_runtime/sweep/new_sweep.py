@@ -15,7 +15,7 @@ from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code, Group, Pickled, Plan
 from dist_runtime.record.search import Search
 from dist_runtime.sweep import detach
-from dist_runtime.sweep.plan import app_capture, code_files, code_snapshot, output_dirs, trials
+from dist_runtime.sweep.plan import app_capture, code_roots, code_snapshot, output_dirs, trials
 from dist_runtime.sweep.plan.planner import PlannedRun, Planner, group_by_keys
 from dist_runtime.sweep.plan.search_keys import Asked
 from dist_runtime.sweep.submit import dry_run, submitter
@@ -108,7 +108,7 @@ class NewSweep:
     def _list_code(self, name: str) -> code_snapshot.Listing:
         copy = self._record.code_dir(name) if self._hydra.launcher.snapshot else None
         return code_snapshot.list_code(
-            code_files.find_code(self._sweep, self._hydra.runtime.config_sources),
+            code_roots.find_code(self._sweep, self._hydra.runtime.config_sources),
             self._record.sweep_dir,
             copy,
         )

@@ -1,17 +1,13 @@
-"""Which files are the app's code and configs."""
+"""Which files in the app's folders are its code and configs."""
 
 import contextlib
 import itertools
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import dist_runtime
-from dist_runtime.compat.frozen_code import folder_of_package
-from dist_runtime.record.plan import Code, Replay, Sweep
+from dist_runtime.record.plan import Code
+from dist_runtime.system import git
 
 # Without git, these are code. The second kind may as well be data, and counts only while it is small.
 _YAML = (".yaml", ".yml")
@@ -27,50 +23,38 @@ _NOT_CODE_IF_IT_HOLDS = {".hydra", ".dist", ".submitit", "pyvenv.cfg", "conda-me
 _NEVER = {".git", ".env", "__pycache__", *_NOT_CODE_IF_IT_HOLDS}
 
 
-def find_code(sweep: Sweep, config_sources: list[Any]) -> Code:
-    """The app's project, and the user's other folders that imports and configs come from."""
-    ours = Path(dist_runtime.__file__).resolve().parents[1]
-    places = [folder_of_package(each.path) if each.schema == "pkg" else each.path for each in config_sources]
-    searched = list(filter(_is_the_users, (Path(place).resolve() for place in places if place)))
-    others = [*(Path(entry).resolve() for entry in (*sys.path, *_editable_packages())), *searched]
-    roots = [path for path in others if _is_the_users(path) and path != ours]
-    if isinstance(sweep.app, Replay) and not _is_installed(home := Path(sweep.app.import_root).resolve()):
-        roots.insert(0, git_top(home) or home)
-    return Code(list(dict.fromkeys(map(str, roots))), list(map(str, searched)))
+def walk(code: Code, sweep_dir: Path) -> Iterator[Path]:
+    """The files to freeze, and the links to folders through which some are reached. A path may come twice."""
+    walks = [_files(Path(root), sweep_dir) for root in code.roots]
+    walks += [_configs(Path(folder), sweep_dir) for folder in code.config_dirs]
+    entered = set(map(Path, code.roots))
+    for path in itertools.chain.from_iterable(walks):
+        yield path
+        if path.is_dir() and (target := path.resolve()) not in entered:
+            entered.add(target)
+            walks += _behind_link(target, sweep_dir)
 
 
-def git_top(folder: Path) -> Path | None:
-    """The top of the repository that the folder is in, unless git ignores the folder."""
-    top = git(folder, "rev-parse", "--show-toplevel")
-    if top is None or git(folder, "check-ignore", "--quiet", ".") is not None:
-        return None
-    return Path(top.removesuffix("\n"))
-
-
-def git(folder: Path, *arguments: str, given: str = "") -> str | None:
-    """Run git in a folder. Returns what it prints, or None if it fails or is not installed."""
-    try:
-        done = subprocess.run(
-            ["git", "-C", folder, *arguments], input=os.fsencode(given), capture_output=True
-        )
-    except OSError:
-        return None
-    return os.fsdecode(done.stdout) if done.returncode == 0 else None
-
-
-def config_files(folder: Path, sweep_dir: Path) -> Iterator[Path]:
+def _configs(top: Path, sweep_dir: Path) -> Iterator[Path]:
     """The configs below a folder, also those that git ignores: leaving one out would change the run."""
-    found = code_files(folder, sweep_dir, for_configs=True)
-    return (path for path in found if path.suffix in _YAML or path.is_dir())
+    folders, enters_links = [top], _is_for_configs_alone(top)
+    for folder in folders:
+        for path in _files(folder, sweep_dir, for_configs=True):
+            if path.is_dir():
+                if enters_links and path.resolve() not in folders:
+                    folders.append(path.resolve())
+                yield path
+            elif path.suffix in _YAML:
+                yield path
 
 
-def code_files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterator[Path]:
+def _files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterator[Path]:
     """Files, and links to folders of code.
 
     Level by level, so that git is asked once for each, and nothing that it ignores is entered.
     """
-    has_git = not for_configs and git_top(root) is not None
-    follows_all = for_configs and is_for_configs_alone(root)
+    has_git = not for_configs and git.top_of(root) is not None
+    follows_all = for_configs and _is_for_configs_alone(root)
     level = [(root, _entries(root))]
     while level:
         entries = [entry for _, listed in level for entry in listed if entry.name not in _NEVER]
@@ -84,27 +68,24 @@ def code_files(root: Path, sweep_dir: Path, for_configs: bool = False) -> Iterat
                 names = {each.name for each in listed}
                 if _is_not_code(listed) or (not has_git and _is_data(names)):
                     continue
-                if not for_configs and ".git" in names and git_top(path) == path:
-                    yield from code_files(path, sweep_dir)
+                if not for_configs and ".git" in names and git.top_of(path) == path:
+                    yield from _files(path, sweep_dir)
                 else:
                     level.append((path, listed))
 
 
-def is_for_configs_alone(folder: Path) -> bool:
+def _is_for_configs_alone(folder: Path) -> bool:
     """Whether a folder on Hydra's search path has no scripts. If it has, its links may lead to data."""
     return not any(each.name.endswith(".py") and each.name != "__init__.py" for each in _entries(folder))
 
 
-def behind_link(target: Path, sweep_dir: Path) -> list[Iterator[Path]]:
+def _behind_link(target: Path, sweep_dir: Path) -> list[Iterator[Path]]:
     """The walks for a linked folder: all of it, or else only its packages and configs."""
     if _has_source(target):
-        return [code_files(target, sweep_dir)]
+        return [_files(target, sweep_dir)]
     return [
         _configs_near(target),
-        *(
-            iter([each]) if each.is_symlink() else code_files(each, sweep_dir)
-            for each in _packages_in(target)
-        ),
+        *(iter([each]) if each.is_symlink() else _files(each, sweep_dir) for each in _packages_in(target)),
     ]
 
 
@@ -145,10 +126,8 @@ def _entries(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
 
 
 def _unignored(root: Path, entries: list[os.DirEntry[str]]) -> list[os.DirEntry[str]]:
-    # With a leading "./", git does not take a name that begins with a colon for a pattern.
-    named = {f"./{os.path.relpath(entry.path, root)}": entry for entry in entries}
-    ignored = set((git(root, "check-ignore", "--stdin", "-z", given="\0".join(named)) or "").split("\0"))
-    return [entry for name, entry in named.items() if name not in ignored]
+    ignored = git.ignored(root, (entry.path for entry in entries))
+    return [entry for entry in entries if entry.path not in ignored]
 
 
 def _may_be_code(entry: os.DirEntry[str]) -> bool:
@@ -160,7 +139,7 @@ def _may_be_code(entry: os.DirEntry[str]) -> bool:
     return suffix in _SOURCE or (suffix in _CONFIG and entry.stat().st_size < _SMALL)
 
 
-def _is_followed(link: Path, for_configs: bool, follows_all: bool = False) -> bool:
+def _is_followed(link: Path, for_configs: bool, follows_all: bool) -> bool:
     if not os.path.isdir(link) or link.parent.is_relative_to(link.resolve()):
         return False
     if follows_all:
@@ -182,23 +161,3 @@ def _is_sweepers_file(entry: os.DirEntry[str]) -> bool:
 
 def _is_data(names: set[str]) -> bool:
     return len(names) > _CROWDED and not any(os.path.splitext(name)[1] in _SOURCE for name in names)
-
-
-def _editable_packages() -> list[str]:
-    """The folders of the editable installs that setuptools maps in an import hook, and not in sys.path."""
-    finders = (module for name, module in list(sys.modules.items()) if name.startswith("__editable__"))
-    paths = (Path(path) for finder in finders for path in getattr(finder, "MAPPING", {}).values())
-    return [str(path if path.is_dir() else path.parent) for path in paths]
-
-
-def _is_installed(path: Path) -> bool:
-    prefixes = (Path(prefix, "lib").resolve() for prefix in (sys.prefix, sys.base_prefix))
-    return any(map(path.is_relative_to, prefixes)) or bool(
-        {"site-packages", "dist-packages"} & set(path.parts)
-    )
-
-
-def _is_the_users(path: Path) -> bool:
-    """Whether a folder holds the user's own code, and not a site's module or a `pip install --target`."""
-    is_theirs = path.is_dir() and os.access(path, os.W_OK)
-    return is_theirs and not _is_installed(path) and not any(path.glob("*.dist-info"))

@@ -1,6 +1,5 @@
 """One copy of the app's code and configs, which every run and attempt of a plan uses."""
 
-import itertools
 import os
 import shutil
 from collections import Counter
@@ -11,7 +10,7 @@ from dist_runtime.compat.frozen_site import dist_runtime_freezing as freezing
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import Code
 from dist_runtime.sweep.plan import code_files
-from dist_runtime.system import files
+from dist_runtime.system import files, git
 from dist_runtime.system.words import count_of
 
 MAX_BYTES = 200 * 10**6
@@ -72,37 +71,24 @@ class Listing:
 
 def list_code(found: Code, sweep_dir: Path, copy: Path | None) -> Listing:
     """List the files to copy, and note the commit. With no `copy`, it only notes the commit."""
-    roots, sweep_dir = list(found.roots), sweep_dir.resolve()
-    walks = [code_files.code_files(Path(root), sweep_dir) for root in roots]
-    walks += [code_files.config_files(Path(folder), sweep_dir) for folder in found.config_dirs]
-    only_configs = list(filter(code_files.is_for_configs_alone, map(Path, found.config_dirs)))
     sizes: dict[Path, int] = {}
-    links: set[Path] = set()
+    links: dict[Path, str] = {}
     total = 0
-    for path in itertools.chain.from_iterable(walks if copy else []):
+    for path in code_files.walk(found, sweep_dir.resolve()) if copy else []:
         if path.is_dir():
-            links.add(path)
-            target = path.resolve()
-            if target not in only_configs and any(map(path.is_relative_to, only_configs)):
-                only_configs.append(target)
-                walks.append(code_files.config_files(target, sweep_dir))
-            if str(target) not in roots:
-                roots.append(str(target))
-                walks += code_files.behind_link(target, sweep_dir)
+            links[path] = str(path.resolve())
         elif path not in sizes:
             sizes[path] = path.stat().st_size
             total += sizes[path]
         if total > MAX_BYTES or len(sizes) > MAX_FILES:
             raise _too_large(sizes)
     # What one walk has reached through a link that another has kept is copied at the link's target.
-    sizes = {path: size for path, size in sizes.items() if links.isdisjoint(path.parents)}
-    top = code_files.git_top(Path(roots[0])) if roots else None
-    commit = code_files.git(top, "rev-parse", "HEAD") if top else None
-    is_dirty = top is not None and _is_dirty(top, sizes)
-    code = Code(
-        roots, found.config_dirs, str(copy) if copy else None, commit and commit.strip(), is_dirty, len(sizes)
-    )
-    return Listing(code, sizes, links)
+    sizes = {path: size for path, size in sizes.items() if links.keys().isdisjoint(path.parents)}
+    roots = list(dict.fromkeys([*found.roots, *links.values()]))
+    top = git.top_of(Path(roots[0])) if roots else None
+    commit, is_dirty = (git.commit(top), _is_dirty(top, sizes)) if top else (None, False)
+    code = Code(roots, found.config_dirs, str(copy) if copy else None, commit, is_dirty, len(sizes))
+    return Listing(code, sizes, set(links))
 
 
 def check_whole(code: Code) -> None:
@@ -120,13 +106,7 @@ def check_whole(code: Code) -> None:
 
 def _is_dirty(top: Path, copied: dict[Path, int]) -> bool:
     """Whether the code differs from the commit. Untracked outputs do not count."""
-    if code_files.git(top, "--no-optional-locks", "status", "--porcelain", "--untracked-files=no"):
-        return True
-    tracked = {
-        top / name
-        for name in (code_files.git(top, "ls-files", "-z", "--recurse-submodules") or "").split("\0")
-    }
-    return any(path.is_relative_to(top) and path not in tracked for path in copied)
+    return git.has_changes(top) or any(path.is_relative_to(top) for path in copied.keys() - git.tracked(top))
 
 
 def _too_large(sizes: dict[Path, int]) -> UsageError:
