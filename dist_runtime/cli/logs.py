@@ -44,6 +44,7 @@ def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:
     own = folder.rank_log(output_dir, rank)
     if rank != 0:
         return [own]
+    has_own = own.exists()
     # While a run shares its job, rank 0 has a log of its own too. `resume` may have changed that.
     batches = [batch for batch, _ in opened.sweep_state.contents.batches.values()]
     alone = {
@@ -52,18 +53,18 @@ def _files(opened: Opened, view: RunState, rank: int) -> list[Path]:
         if not batch.shares_jobs and any(run.index == view.index for run in batch.runs)
     }
     if opened.sweep.is_local:  # its streams may have gone to the terminal
-        hydras = sorted(output_dir.glob("*.log")) if alone or not own.exists() else []
+        hydras = sorted(output_dir.glob("*.log")) if alone or not has_own else []
         return [own, *hydras, folder.failure_log(output_dir)]
     if view.queue and not view.attempts:  # its job's logs are those of other runs
         return []
     jobs = [*((attempt.plan, attempt.job_id) for attempt in view.attempts), (view.plan, view.job_id)]
-    shown = dict.fromkeys(job for plan, job in jobs if job and (plan in alone or not own.exists()))
+    shown = dict.fromkeys(job for plan, job in jobs if job and (plan in alone or not has_own))
     folders = [
         LogFolder(opened.sweep_state.record.locate(opened.sweep, Path(base)), below)
         for base, below in {batch.logs for batch in batches if batch.logs}
     ]
     return [
-        *([own, folder.failure_log(output_dir)] if own.exists() else []),
+        *([own, folder.failure_log(output_dir)] if has_own else []),
         *(
             path
             for job in shown

@@ -49,7 +49,7 @@ def sweep_to_extend(record: SweepRecord, today: Sweep) -> Sweep:
             f"The sweep in {record.sweep_dir} has no runs yet. If its command was killed, give that again."
         )
     for what, (then, now) in {
-        "the folder": (os.path.realpath(sweep.folder), os.path.realpath(today.folder)),
+        "the folder": (sweep.folder, sweep.folder if record.is_home_of(sweep) else today.folder),
         "the working folder": (sweep.cwd, today.cwd),
         "the launcher": tuple("dist_local" if each.is_local else "dist_slurm" for each in (sweep, today)),
         "the app": (_app(sweep), _app(today)),

@@ -161,7 +161,7 @@ class QueueBacklog(Backlog):
     def _take_up(self, run: Run) -> StatusWriter | None:
         """The writer for a run that has been claimed, unless it has ended or is cancelled."""
         writer = self._writer(run)
-        if writer is None or not writer.is_ours or (writer.is_cancelled() and not writer.settle()):
+        if writer is None or not writer.is_ours or writer.end_if_cancelled():
             return None
         writer.record.sweep_up()
         try:

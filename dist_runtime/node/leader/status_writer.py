@@ -79,11 +79,15 @@ class StatusWriter:
         """Whether another process has closed this life of the job."""
         return not self._may_write()
 
+    def end_if_cancelled(self) -> bool:
+        """Whether the run is cancelled. If so, the record no longer says that it is running."""
+        if (is_cancelled := self.is_cancelled()) and self.status.state == "running":
+            self.write(state="cancelled", reason=CANCELLED)
+        return is_cancelled
+
     def settle(self) -> bool:
         """Whether the run is to have another attempt. If not, and the record does not say so, it now does."""
-        if self.is_cancelled():
-            if self.status.state == "running":
-                self.write(state="cancelled", reason=CANCELLED)
+        if self.end_if_cancelled():
             return False
         attempts = [_as_ended(attempt) for attempt in self.attempts]
         # Nobody has judged an attempt that went down with all of its nodes.
