@@ -21,12 +21,14 @@ from dist_runtime.rank.checkpoint.directory import CheckpointDirectory, find, fi
 from dist_runtime.rank.checkpoint.drafts import Save, Written
 from dist_runtime.rank.checkpoint.hyperparameters import Hyperparameters, are_changed_on_purpose, is_scheduler
 from dist_runtime.rank.checkpoint.manager import CheckpointManager, SaveOptions
+from dist_runtime.rank.checkpoint.optimizers import Notes, loading_with, note_as_built, notes_on
 from dist_runtime.rank.checkpoint.shared import SharedModule
 from dist_runtime.rank.metric_log import is_name, log_metrics
 from dist_runtime.system import files
 
 _DDP_FILE = "ddp.json"
 _HYPERPARAMETERS_FILE = "hyperparameters.json"
+_OPTIMIZERS_FILE = "optimizers.json"
 
 _asked_for: set[Path] = set()  # the folders whose `latest()` this process has called
 
@@ -89,11 +91,16 @@ class Resumption:
             {f"scheduler {number}": each for number, each in enumerate(schedulers) if is_scheduler(each)},
             {},
         )
-        self._loading = contextlib.ExitStack()
+        self._optimizers, self._loading = list(optimizers), contextlib.ExitStack()
+        for optimizer in optimizers:
+            note_as_built(optimizer)
         self.checkpoint = Path(inside).parent if inside and is_sealed(inside) else None
         self.is_in_anothers_folder = self.has_new_settings = False
         if self.checkpoint is None:
             return
+        notes = files.read_if_present(self.checkpoint / _OPTIMIZERS_FILE, list[Notes])
+        for optimizer, its_notes in zip(optimizers, notes or [], strict=False):
+            self._loading.enter_context(loading_with(optimizer, its_notes))
         earlier = files.read_if_present(self.checkpoint / _HYPERPARAMETERS_FILE, dict[str, Any])
         run, saved_by = hydra_run.output_dir(), integrity.read_manifest(self.checkpoint).run
         is_in_place = self.checkpoint.parent == callback._path
@@ -109,6 +116,12 @@ class Resumption:
 
     def finish(self) -> None:
         self._loading.close()
+
+    def write(self, draft: Path) -> None:
+        """Add to a new checkpoint what the next resumption needs."""
+        files.write(draft / _HYPERPARAMETERS_FILE, self.built.values)
+        if any(notes := list(map(notes_on, self._optimizers))):
+            files.write(draft / _OPTIMIZERS_FILE, notes)
 
 
 def pass_on(logged: Mapping[str, Any], step: int) -> None:
@@ -180,7 +193,7 @@ class FrameworkLoop:
         if learned := ddp.capture(self._parameters()):
             files.write(draft / _DDP_FILE, learned)
         if self.resumption is not None:
-            files.write(draft / _HYPERPARAMETERS_FILE, self.resumption.built.values)
+            self.resumption.write(draft)
         for path in draft.rglob("*"):  # the framework may not have
             drafts.sync(path)
 

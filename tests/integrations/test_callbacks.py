@@ -14,7 +14,7 @@ from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint import trainings
 from support import ROOT, slow
 from support.ranks import values_of
-from support.training import saved_steps
+from support.training import WithMasterWeights, saved_steps
 
 
 def only_whole_checkpoints_are_resumed_and_none_is_ignored(support):
@@ -56,6 +56,20 @@ def stored_checkpoints_resume(support, framework):
     shutil.copytree(ROOT / "tests/stored/format-1/frameworks" / framework, "stored")
     support.train(steps.append, directory="stored")
     assert steps == [11, 12]
+
+
+def master_weights_are_not_rounded(support, framework):
+    def optimizer(model):
+        return WithMasterWeights(model.bfloat16().parameters())
+
+    options = {"optimizer": optimizer}
+    if framework == "lightning":
+        options = {"overrides": {"configure_optimizers": optimizer}, "trainer": {"precision": "bf16-true"}}
+        options["overrides"]["validation_step"] = lambda *_: None
+    steps = []
+    unbroken = support.train(directory="master", every_steps=7, **options)
+    assert support.train(steps.append, directory="master", **options) == unbroken
+    assert steps[0] == 8
 
 
 def lightnings_best_model_outlasts_a_new_logger_version(support):
@@ -147,6 +161,7 @@ def test_the_checkpoints_that_a_callback_finds(tmp_path, framework):
         a_forgotten_latest_is_warned_of(support)
         only_whole_checkpoints_are_resumed_and_none_is_ignored(support)
         a_second_training_needs_its_own_folder_and_counts_on(support)
+        master_weights_are_not_rounded(support, framework)
         # Transformers 4 does not read what Transformers 5 has written.
         if not importlib.import_module(framework).__version__.startswith("4."):
             stored_checkpoints_resume(support, framework)

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from dist_runtime import Checkpointer, init
 from support.attempts import assert_exact, attempt, warnings_of
-from support.training import digest, seed
+from support.training import WithMasterWeights, digest, seed
 
 BOTH_WAYS = pytest.mark.parametrize("per_rank", [(), ["optimizer"]], ids=["shared", "per rank"])
 
@@ -22,18 +22,6 @@ def train(model, optimizer):
     optimizer.zero_grad()
     model(torch.randn(4).to(model.weight.dtype)).square().sum().backward()
     optimizer.step()
-
-
-class WithMasterWeights(torch.optim.Optimizer):
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 1e-3})
-
-    @torch.no_grad()
-    def step(self):
-        self.state["count"] = self.state.get("count", torch.zeros(1)) + 1
-        for parameter in self.param_groups[0]["params"]:
-            master = self.state[parameter].setdefault("master", parameter.float())
-            parameter.copy_(master.sub_(1e-3 * self.state["count"] * parameter.grad))
 
 
 @BOTH_WAYS
@@ -83,6 +71,24 @@ def test_references_to_a_group_and_its_rate_still_serve(tmp_path, per_rank, deca
         return digest(model.weight)
 
     assert_exact(1, tmp_path, loop, [2, 4])
+
+
+@BOTH_WAYS
+@pytest.mark.skipif(torch.__version__ < (2, 6), reason="betas must be numbers")
+def test_references_to_tensor_betas_still_serve_in_a_resumed_epoch(tmp_path, per_rank):
+    def loop(at):
+        model, betas = built(), (torch.tensor(0.9), torch.tensor(0.99))
+        optimizer = torch.optim.Adam(model.parameters(), betas=betas, foreach=False)
+        checkpoints = Checkpointer({"model": model, "optimizer": optimizer}, per_rank=per_rank)
+        for epoch, batches in checkpoints.epochs(DataLoader(range(3)), 3):
+            betas[0].mul_(0.5)
+            for batch in batches:
+                train(model, optimizer)
+                at((epoch, batch.item()))
+                checkpoints.step()
+        return digest(model.weight)
+
+    assert_exact(1, tmp_path, loop, [(1, 1)])
 
 
 def test_a_tensor_rate_decays_once_in_a_resumed_epoch(tmp_path):

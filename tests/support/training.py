@@ -89,7 +89,8 @@ def fsdp(net):
 
 def digest(*tensors):
     whole = (tensor.full_tensor() if isinstance(tensor, dtensor.DTensor) else tensor for tensor in tensors)
-    return hashlib.sha256(b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in whole)).hexdigest()
+    as_bytes = (tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() for tensor in whole)
+    return hashlib.sha256(b"".join(as_bytes)).hexdigest()
 
 
 def train(on_step=None, *, wrap=ddp, kind=DataLoader, loading=(), noise=0.1, epochs=EPOCHS, **options):
@@ -119,3 +120,19 @@ def train(on_step=None, *, wrap=ddp, kind=DataLoader, loading=(), noise=0.1, epo
                 on_step(scheduler.last_epoch, indices.tolist())
             checkpoints.step()
     return digest(*net.state_dict().values())
+
+
+class WithMasterWeights(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 1e-3})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        if closure is not None:
+            torch.enable_grad()(closure)()
+        self.state["count"] = self.state.get("count", torch.zeros(1)) + 1
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is None:
+                continue
+            master = self.state[parameter].setdefault("master", parameter.float())
+            parameter.copy_(master.sub_(1e-3 * self.state["count"] * parameter.grad))

@@ -145,31 +145,13 @@ class Entries:
             if plain.is_plain(own.value) or isinstance(own.value, LRScheduler)
         )
         kept = [(own, copy.deepcopy(own.capture())) for own in light]
-        groups = [
-            (
-                group,
-                {
-                    key: value
-                    for key, value in group.items()
-                    if isinstance(value, float | tuple | torch.Tensor)
-                },
-            )
-            for optimizer in self.optimizers.values()
-            for group in optimizer.param_groups
-        ]
-        tensors = [
-            (tensor, tensor.detach().clone())
-            for optimizer in self.optimizers.values()
-            for *_, tensor in optimizers.tensor_settings(optimizer)
-        ]
+        resets = list(map(optimizers.keep_settings, self.optimizers.values()))
 
         def put_back() -> None:
             for own, state in kept:
                 own.apply(state)
-            for group, numbers in groups:
-                group.update(numbers)
-            for tensor, value in tensors:
-                tensor.detach().copy_(value)
+            for reset in resets:
+                reset()
 
         return put_back
 

@@ -3,8 +3,9 @@
 That casts the state to each parameter's dtype, and replaces the groups and the tensors in them.
 """
 
+import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,30 +18,42 @@ from dist_runtime.rank import warnings
 _OWN_DTYPE = "state_with_own_dtype"
 _AS_BUILT = "settings_as_built"
 
+Notes = dict[str, list[tuple[int, Any]]]
+
 _built = WeakIdKeyDictionary()  # the tensors that groups had at first, to which the app may hold references
 
 
 def note_as_built(optimizer: Optimizer) -> None:
     """Remember the settings that are tensors, such as a learning rate."""
-    _built.update((tensor, True) for *_, tensor in tensor_settings(optimizer))
+    _built.update(
+        (tensor, True) for value in _tensor_settings(optimizer).values() for tensor in _tensors(value)
+    )
 
 
-def state_dict(optimizer: Optimizer) -> Any:
-    """Its `state_dict()`, with what `load` needs to know."""
-    saved, parameters = optimizer.state_dict(), dict(enumerate(parameters_of(optimizer)))
-    if not has_torchs_form(saved):
-        return saved
+def notes_on(optimizer: Optimizer) -> Notes:
+    """What `load` needs to know besides the `state_dict()`. For most optimizers, nothing."""
+    states = getattr(optimizer, "state", {})
     notes = {
         _OWN_DTYPE: [
             (index, key)
-            for index, state in saved["state"].items()
-            if index in parameters and isinstance(state, Mapping)
+            for index, parameter in enumerate(parameters_of(optimizer))
+            if isinstance(state := states.get(parameter), Mapping)
             for key, value in state.items()
-            if key != "step" and isinstance(value, torch.Tensor) and value.dtype != parameters[index].dtype
+            if key != "step" and isinstance(value, torch.Tensor) and value.dtype != parameter.dtype
         ],
-        _AS_BUILT: [(number, key) for number, key, tensor in tensor_settings(optimizer) if tensor in _built],
+        _AS_BUILT: [
+            place
+            for place, value in _tensor_settings(optimizer).items()
+            if all(tensor in _built for tensor in _tensors(value))
+        ],
     }
-    return saved | {name: places for name, places in notes.items() if places}
+    return {name: places for name, places in notes.items() if places}
+
+
+def state_dict(optimizer: Optimizer) -> Any:
+    """Its `state_dict()`, with the notes on it."""
+    saved = optimizer.state_dict()
+    return saved | notes_on(optimizer) if has_torchs_form(saved) else saved
 
 
 @torch.no_grad()
@@ -49,8 +62,11 @@ def load(optimizer: Optimizer, saved: Any) -> None:
     if not has_torchs_form(saved):
         optimizer.load_state_dict(saved)
         return
-    groups, before = list(optimizer.param_groups), dict(vars(optimizer))
-    tensors = {(number, key): tensor for number, key, tensor in tensor_settings(optimizer)}
+    groups, before, settings = (
+        list(optimizer.param_groups),
+        dict(vars(optimizer)),
+        _tensor_settings(optimizer),
+    )
     optimizer.load_state_dict(
         {key: value for key, value in saved.items() if key not in (_OWN_DTYPE, _AS_BUILT)}
     )
@@ -63,17 +79,48 @@ def load(optimizer: Optimizer, saved: Any) -> None:
         before["state"].clear()
         before["state"].update(optimizer.state)
         optimizer.state, optimizer.param_groups = before["state"], before["param_groups"]
-    for number, key in saved.get(_AS_BUILT, []):
-        if (tensor := tensors.get((number, key))) is not None:
-            groups[number][key] = tensor.copy_(groups[number][key])
+    for number, key in settings.keys() & saved.get(_AS_BUILT, []):
+        groups[number][key] = _refill(settings[number, key], groups[number][key])
     parameters = parameters_of(optimizer)
     for index, key in saved.get(_OWN_DTYPE, []):
-        state, original = (
-            getattr(optimizer, "state", {}).get(parameters[index], {}),
-            saved["state"][index][key],
-        )
-        if key in state and state[key].dtype != original.dtype:
-            state[key] = original.to(state[key].device)
+        if (original := saved["state"].get(index, {}).get(key)) is not None:
+            state = getattr(optimizer, "state", {}).get(parameters[index], {})
+            if key in state and state[key].dtype != original.dtype:
+                state[key] = original.to(state[key].device)
+
+
+@contextlib.contextmanager
+def loading_with(optimizer: Optimizer, notes: Notes) -> Iterator[None]:
+    """Turn a framework's next call of the optimizer's `load_state_dict` into `load`."""
+    with contextlib.ExitStack() as patch:
+
+        def load_once(saved: Any) -> None:
+            patch.close()
+            load(optimizer, saved | notes if has_torchs_form(saved) else saved)
+
+        if notes:
+            vars(optimizer)["load_state_dict"] = load_once
+            patch.callback(delattr, optimizer, "load_state_dict")
+        yield
+
+
+def keep_settings(optimizer: Optimizer) -> Callable[[], None]:
+    """Copy the numbers that a schedule may change. Returns a function that puts them back."""
+    settings = [
+        (group, key, value)
+        for group in optimizer.param_groups
+        for key, value in group.items()
+        if isinstance(value, float | tuple | torch.Tensor)
+    ]
+    contents = [(tensor, tensor.detach().clone()) for *_, value in settings for tensor in _tensors(value)]
+
+    def put_back() -> None:
+        for group, key, value in settings:
+            group[key] = value
+        for tensor, content in contents:
+            tensor.detach().copy_(content)
+
+    return put_back
 
 
 def is_zero(value: object) -> bool:
@@ -94,8 +141,9 @@ def load_zero(optimizer: Any, saved: dict[str, Any]) -> None:
     # Those that it shares with its shard's optimizer have just been restored in place.
     restored = [
         (number, key, tensor)
-        for number, key, tensor in tensor_settings(optimizer)
-        if tensor is optimizer.optim.param_groups[number].get(key)
+        for (number, key), tensor in _tensor_settings(optimizer).items()
+        if isinstance(tensor, torch.Tensor)
+        and tensor is optimizer.optim.param_groups[number].get(key)
         and bool((tensor == saved["groups"][number][key]).all())
     ]
     for group, settings in zip(optimizer.param_groups, saved["groups"], strict=True):
@@ -107,12 +155,6 @@ def load_zero(optimizer: Any, saved: dict[str, Any]) -> None:
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     """An optimizer's parameters, in the order that numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def tensor_settings(optimizer: Optimizer) -> Iterator[tuple[int, str, torch.Tensor]]:
-    """Each setting that is a tensor, with its group's number and its key."""
-    for number, group in enumerate(optimizer.param_groups):
-        yield from ((number, key, value) for key, value in group.items() if isinstance(value, torch.Tensor))
 
 
 def warn_of_inner_ones(optimizers: Mapping[str, Optimizer]) -> None:
@@ -131,3 +173,28 @@ def warn_of_inner_ones(optimizers: Mapping[str, Optimizer]) -> None:
 def has_torchs_form(saved: object) -> bool:
     """Whether a state_dict is laid out as torch's. One that combines several optimizers need not be."""
     return isinstance(saved, dict) and isinstance(saved.get("state"), dict) and "param_groups" in saved
+
+
+def _tensor_settings(optimizer: Optimizer) -> dict[tuple[int, str], Any]:
+    """Each setting that is a tensor or a tuple with some, by its group's number and its key."""
+    return {
+        (number, key): value
+        for number, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if key != "params" and _tensors(value)
+    }
+
+
+def _tensors(setting: object) -> list[torch.Tensor]:
+    return [
+        each
+        for each in (setting if isinstance(setting, tuple) else [setting])
+        if isinstance(each, torch.Tensor)
+    ]
+
+
+def _refill(built: Any, loaded: Any) -> Any:
+    """The loaded setting, in the tensors that the app has built."""
+    if type(built) is type(loaded) is tuple and len(built) == len(loaded):
+        return tuple(map(_refill, built, loaded))
+    return built.copy_(loaded) if torch.is_tensor(built) and torch.is_tensor(loaded) else loaded
