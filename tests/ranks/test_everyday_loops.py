@@ -251,6 +251,19 @@ def test_a_record_in_a_dict_is_restored_in_place_unless_replaced(tmp_path, kind)
     assert assert_exact(1, tmp_path, loop, [1]) == [(4, -1)]
 
 
+def test_what_a_record_holds_is_restored_in_place_too(tmp_path):
+    def loop(at):
+        inner, count = types.SimpleNamespace(total=0), torch.zeros(())
+        inner.outer = outer = types.SimpleNamespace(inner=inner, counts=[count])
+        for step in Checkpointer({"stats": {"outer": outer}}).steps(4):
+            inner.total += 1
+            count += 1
+            at(step)
+        return inner.total, count.item(), outer.inner is inner, inner.outer is outer
+
+    assert assert_exact(1, tmp_path, loop, [1, 2]) == [(4, 4, True, True)]
+
+
 def test_plain_state_is_restored_in_place(tmp_path):
     def loop(at):
         losses, total, counts = [], torch.zeros(2), collections.Counter()

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from dist_runtime import Checkpointer, init
+from dist_runtime.rank.checkpoint import optimizers
 from support.attempts import assert_exact, attempt, warnings_of
 from support.training import WithMasterWeights, digest, seed
 
@@ -170,3 +171,18 @@ def test_a_wrapper_that_saves_its_inner_optimizer(tmp_path, kind):
         return digest(model.weight)
 
     assert_exact(2, tmp_path, loop, [2])
+
+
+def test_a_frameworks_load_by_keyword_and_by_name_keeps_master_weights():
+    optimizer = WithMasterWeights((model := nn.Linear(4, 4, dtype=torch.bfloat16)).parameters())
+    train(model, optimizer)
+    master = optimizer.state[model.weight]["master"].clone()
+    names = dict(model.named_parameters())
+    saved = {  # as torch's get_optimizer_state_dict has it
+        "state": {name: dict(optimizer.state[each]) for name, each in names.items()},
+        "param_groups": [{"lr": 1e-3, "params": list(names)}],
+    }
+    with optimizers.loading_with(optimizer, optimizers.notes_on(optimizer)):
+        optimizer.load_state_dict(state_dict=saved)
+    torch.testing.assert_close(optimizer.state[model.weight]["master"], master, rtol=0, atol=0)
+    assert "load_state_dict" not in vars(optimizer)

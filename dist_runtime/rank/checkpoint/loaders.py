@@ -73,8 +73,7 @@ def apply(loader: Any, saved: dict[str, Any], *, from_next_epoch: bool = False) 
         torch_patches.around_next_iterator(
             loader, lambda: randomness.preserved(generators=generators(loader))
         )
-    for generator, generator_state in zip(generators(loader), saved["generators"], strict=False):
-        randomness.set_state(generator, generator_state)
+    randomness.set_states(generators(loader), saved["generators"])
 
 
 def fast_forward(batches: Iterator[object], wanted: int, count: Callable[[], int] | None = None) -> None:

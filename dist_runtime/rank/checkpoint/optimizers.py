@@ -81,12 +81,7 @@ def load(optimizer: Optimizer, saved: Any) -> None:
         optimizer.state, optimizer.param_groups = before["state"], before["param_groups"]
     for number, key in settings.keys() & saved.get(_AS_BUILT, []):
         groups[number][key] = _refill(settings[number, key], groups[number][key])
-    parameters = parameters_of(optimizer)
-    for index, key in saved.get(_OWN_DTYPE, []):
-        if (original := saved["state"].get(index, {}).get(key)) is not None:
-            state = getattr(optimizer, "state", {}).get(parameters[index], {})
-            if key in state and state[key].dtype != original.dtype:
-                state[key] = original.to(state[key].device)
+    _undo_casts(optimizer, saved)
 
 
 @contextlib.contextmanager
@@ -94,9 +89,13 @@ def loading_with(optimizer: Optimizer, notes: Notes) -> Iterator[None]:
     """Turn a framework's next call of the optimizer's `load_state_dict` into `load`."""
     with contextlib.ExitStack() as patch:
 
-        def load_once(saved: Any) -> None:
+        def load_once(*args: Any, **kwargs: Any) -> None:
             patch.close()
-            load(optimizer, saved | notes if has_torchs_form(saved) else saved)
+            match [*args, *kwargs.values()]:
+                case [saved] if has_torchs_form(saved):
+                    load(optimizer, saved | notes)
+                case _:  # a form of its own, as DeepSpeed's wrappers have
+                    optimizer.load_state_dict(*args, **kwargs)
 
         if notes:
             vars(optimizer)["load_state_dict"] = load_once
@@ -173,6 +172,22 @@ def warn_of_inner_ones(optimizers: Mapping[str, Optimizer]) -> None:
 def has_torchs_form(saved: object) -> bool:
     """Whether a state_dict is laid out as torch's. One that combines several optimizers need not be."""
     return isinstance(saved, dict) and isinstance(saved.get("state"), dict) and "param_groups" in saved
+
+
+def _undo_casts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    if _OWN_DTYPE not in saved:
+        return
+    names = [name for group in saved["param_groups"] for name in group["params"]]  # or numbers
+    pairs = dict(enumerate(zip(parameters_of(optimizer), names, strict=False)))
+    for index, key in saved[_OWN_DTYPE]:
+        if index in pairs:
+            parameter, name = pairs[index]
+            state, original = (
+                getattr(optimizer, "state", {}).get(parameter, {}),
+                saved["state"].get(name, {}).get(key),
+            )
+            if original is not None and key in state and state[key].dtype != original.dtype:
+                state[key] = original.to(state[key].device)
 
 
 def _tensor_settings(optimizer: Optimizer) -> dict[tuple[int, str], Any]:

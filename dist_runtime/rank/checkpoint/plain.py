@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -64,9 +63,12 @@ def apply_entry(value: Any, saved: dict[str, Any]) -> None:
     loaded = dict(_leaves_in(state))
     for keys in saved["from_a_graph"]:
         loaded[keys].requires_grad_(False)  # it has come back as a leaf, which `+=` refuses
-    for keys in present.keys() & saved["in_place"]:
+    for keys in sorted(
+        present.keys() & saved["in_place"], key=len, reverse=True
+    ):  # a record after its fields
         apply(present[keys], loaded[keys])
-        functools.reduce(operator.getitem, keys[:-1], state)[keys[-1]] = present[keys]
+        holder = functools.reduce(lambda outer, key: _contents(outer[key]), keys[:-1], state)
+        holder[keys[-1]] = present[keys]
     apply(value, state)
 
 
@@ -111,13 +113,20 @@ def apply(value: Any, saved: Any) -> None:
             (value.update if isinstance(value, set) else value.extend)(saved)
 
 
-def _leaves_in(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, each in items:
-        if isinstance(each, torch.Tensor | np.ndarray) or is_record(each):
+def _leaves_in(value: object, keys: Keys = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[Keys, Any]]:
+    if id(value) in outer:  # a record may refer back to the one that holds it
+        return
+    inside = _contents(value)
+    for key, each in inside.items() if isinstance(inside, dict) else enumerate(inside):
+        has_fields = is_record(each)
+        if has_fields or isinstance(each, torch.Tensor | np.ndarray):
             yield (*keys, key), each
-        elif isinstance(each, dict | list):
-            yield from _leaves_in(each, (*keys, key))
+        if has_fields or isinstance(each, dict | list):
+            yield from _leaves_in(each, (*keys, key), (*outer, id(value)))
+
+
+def _contents(value: object) -> Any:
+    return vars(value) if is_record(value) else value if isinstance(value, dict | list) else ()
 
 
 def _reference_to(value: object) -> Callable[[], Any]:

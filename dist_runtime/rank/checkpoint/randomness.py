@@ -24,13 +24,16 @@ class Group:
     def get_state(self) -> State:
         return {name: state_of(generator) for name, generator in self._find().items()}
 
-    def set_state(self, state: object) -> None:
+    def set_state(self, state: State) -> None:
         for name, generator in self._find().items():
-            if isinstance(state, dict) and name in state:
+            if name in state:
                 set_state(generator, state[name])
 
 
-def capture(devices: Sequence[torch.device] = (), generators: Sequence[Generator | Group] = ()) -> State:
+Generators = Sequence[torch.Generator | Group]
+
+
+def capture(devices: Sequence[torch.device] = (), generators: Generators = ()) -> State:
     """The state of Python's, NumPy's and torch's generators, and of these devices and generators."""
     return {
         "python": random.getstate(),
@@ -41,9 +44,7 @@ def capture(devices: Sequence[torch.device] = (), generators: Sequence[Generator
     }
 
 
-def apply(
-    state: State, devices: Sequence[torch.device] = (), generators: Sequence[Generator | Group] = ()
-) -> None:
+def apply(state: State, devices: Sequence[torch.device] = (), generators: Generators = ()) -> None:
     """Put back what `capture` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
@@ -52,8 +53,17 @@ def apply(
         (device for device in devices if device.type == "cuda"), state["cuda"], strict=False
     ):
         torch.cuda.set_rng_state(saved, device)
-    for generator, saved in zip(generators, state["generators"], strict=False):
-        set_state(generator, saved)
+    set_states(generators, state["generators"])
+
+
+def set_states(generators: Generators, states: Sequence[Any]) -> None:
+    """Put back the states, each kind by itself: a sampler may create its generator only as it starts."""
+    for kind, kind_of_state in ((torch.Generator, torch.Tensor), (Group, dict)):
+        of_kind = (each for each in generators if isinstance(each, kind))
+        for generator, state in zip(
+            of_kind, (each for each in states if isinstance(each, kind_of_state)), strict=False
+        ):
+            set_state(generator, state)
 
 
 def state_of(generator: Generator | Group) -> Any:
@@ -76,9 +86,7 @@ def set_state(generator: Generator | Group, state: Any) -> None:
 
 
 @contextlib.contextmanager
-def preserved(
-    devices: Sequence[torch.device] = (), generators: Sequence[Generator | Group] = ()
-) -> Iterator[None]:
+def preserved(devices: Sequence[torch.device] = (), generators: Generators = ()) -> Iterator[None]:
     """Undo all random draws that are made inside."""
     state = capture(devices, generators)
     try:
