@@ -254,14 +254,16 @@ def test_a_record_in_a_dict_is_restored_in_place_unless_replaced(tmp_path, kind)
 def test_what_a_record_holds_is_restored_in_place_too(tmp_path):
     def loop(at):
         inner, count = types.SimpleNamespace(total=0), torch.zeros(())
-        inner.outer = outer = types.SimpleNamespace(inner=inner, counts=[count])
+        fixed = [np.frombuffer(b"12345678"), torch.ones(1).expand(3)]  # these cannot be written
+        inner.outer = outer = types.SimpleNamespace(inner=inner, counts=[count], fixed=fixed, seen={})
         for step in Checkpointer({"stats": {"outer": outer}}).steps(4):
             inner.total += 1
             count += 1
+            outer.seen.setdefault("steps", set()).add(step)
             at(step)
-        return inner.total, count.item(), outer.inner is inner, inner.outer is outer
+        return inner.total, count.item(), len(outer.seen["steps"]), outer.inner is inner, inner.outer is outer
 
-    assert assert_exact(1, tmp_path, loop, [1, 2]) == [(4, 4, True, True)]
+    assert assert_exact(1, tmp_path, loop, [1, 2]) == [(4, 4, 4, True, True)]
 
 
 def test_plain_state_is_restored_in_place(tmp_path):

@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from dist_runtime import Checkpointer
+from dist_runtime.rank import warnings
 from dist_runtime.rank.checkpoint import loaders, randomness
 from support.attempts import assert_exact, warnings_of
 from support.training import seed
@@ -115,9 +116,11 @@ def test_a_stateful_loader_shuffles_again_by_its_samplers_first_state(tmp_path):
     assert_exact(1, tmp_path, loop, [3])
 
 
-def test_a_generator_that_a_sampler_creates_as_it_starts_does_not_displace_the_others():
+def test_a_generator_that_a_sampler_creates_as_it_starts_is_warned_of_and_displaces_no_other(monkeypatch):
+    monkeypatch.setattr(warnings, "warn", (told := []).append)
     loader = DataLoader(Noisy(), sampler=Permuting())
     at_start, first = randomness.capture((), loaders.generators(loader)), loader.dataset[0]
     loader.sampler.generator = generator()
     randomness.apply(at_start, (), loaders.generators(loader))
     assert loader.dataset[0] == first
+    assert ["in its __init__" in text for text in told] == [True]

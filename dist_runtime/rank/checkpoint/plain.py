@@ -61,11 +61,12 @@ def apply_entry(value: Any, saved: dict[str, Any]) -> None:
     """Put back what `capture_entry` returned."""
     state, present = saved["state"], dict(_leaves_in(value))
     loaded = dict(_leaves_in(state))
-    for keys in saved["from_a_graph"]:
+    for keys in loaded.keys() & saved["from_a_graph"]:
         loaded[keys].requires_grad_(False)  # it has come back as a leaf, which `+=` refuses
-    for keys in sorted(
-        present.keys() & saved["in_place"], key=len, reverse=True
-    ):  # a record after its fields
+    in_place = [
+        keys for keys in present.keys() & saved["in_place"] if keys in loaded and _is_writable(present[keys])
+    ]
+    for keys in sorted(in_place, key=len, reverse=True):  # a record after its fields
         apply(present[keys], loaded[keys])
         holder = functools.reduce(lambda outer, key: _contents(outer[key]), keys[:-1], state)
         holder[keys[-1]] = present[keys]
@@ -113,16 +114,24 @@ def apply(value: Any, saved: Any) -> None:
             (value.update if isinstance(value, set) else value.extend)(saved)
 
 
-def _leaves_in(value: object, keys: Keys = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[Keys, Any]]:
-    if id(value) in outer:  # a record may refer back to the one that holds it
-        return
-    inside = _contents(value)
-    for key, each in inside.items() if isinstance(inside, dict) else enumerate(inside):
-        has_fields = is_record(each)
-        if has_fields or isinstance(each, torch.Tensor | np.ndarray):
-            yield (*keys, key), each
-        if has_fields or isinstance(each, dict | list):
-            yield from _leaves_in(each, (*keys, key), (*outer, id(value)))
+def _leaves_in(value: object) -> Iterator[tuple[Keys, Any]]:
+    """The tensors, arrays and records inside. Records may refer to each other, so each is entered once."""
+    holders: list[tuple[Keys, Any]] = [((), value)]
+    entered = set()
+    for keys, holder in holders:
+        inside = _contents(holder)
+        for key, each in inside.items() if isinstance(inside, dict) else enumerate(inside):
+            if isinstance(each, torch.Tensor | np.ndarray) or is_record(each):
+                yield (*keys, key), each
+            if (isinstance(each, dict | list) or is_record(each)) and id(each) not in entered:
+                entered.add(id(each))
+                holders.append(((*keys, key), each))
+
+
+def _is_writable(value: object) -> bool:
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:  # an expanded one repeats elements
+        return all(stride or size <= 1 for size, stride in zip(value.shape, value.stride(), strict=True))
+    return not isinstance(value, np.ndarray) or value.flags.writeable
 
 
 def _contents(value: object) -> Any:
@@ -136,7 +145,8 @@ def _reference_to(value: object) -> Callable[[], Any]:
 
 def _renewed(old: object, saved: object) -> object:
     """The saved item, in the old object where the app may hold that too, as in `losses = stats["losses"]`."""
-    if isinstance(old, (*_CONTAINERS, *_GENERATORS)) and type(old) is type(saved):
+    is_refillable = isinstance(old, (*_CONTAINERS, *_GENERATORS)) and not dataclasses.is_dataclass(old)
+    if is_refillable and old is not saved and type(old) is type(saved):
         apply(old, capture(saved))
         return old
     return saved
@@ -145,4 +155,8 @@ def _renewed(old: object, saved: object) -> object:
 def is_record(value: Any) -> bool:
     """Whether it is a dataclass or a namespace whose fields the app may change."""
     is_open = dataclasses.is_dataclass(value) and not value.__dataclass_params__.frozen  # type: ignore[union-attr]
-    return (is_open or isinstance(value, SimpleNamespace)) and hasattr(value, "__dict__")
+    return (
+        (is_open or isinstance(value, SimpleNamespace))
+        and hasattr(value, "__dict__")
+        and not isinstance(value, dict)
+    )

@@ -58,12 +58,17 @@ def apply(state: State, devices: Sequence[torch.device] = (), generators: Genera
 
 def set_states(generators: Generators, states: Sequence[Any]) -> None:
     """Put back the states, each kind by itself: a sampler may create its generator only as it starts."""
-    for kind, kind_of_state in ((torch.Generator, torch.Tensor), (Group, dict)):
-        of_kind = (each for each in generators if isinstance(each, kind))
-        for generator, state in zip(
-            of_kind, (each for each in states if isinstance(each, kind_of_state)), strict=False
-        ):
-            set_state(generator, state)
+    tensors = [state for state in states if isinstance(state, torch.Tensor)]
+    for generator in generators:
+        if isinstance(generator, Group):  # its state comes last, and earlier releases saved none
+            generator.set_state(states[-1] if states and isinstance(states[-1], dict) else {})
+        elif tensors:
+            generator.set_state(tensors.pop(0))
+        else:
+            warnings.warn(
+                "A loader has a generator whose state was not saved, so this epoch's order may differ from "
+                "an unbroken run's. Create a sampler's generator in its __init__."
+            )
 
 
 def state_of(generator: Generator | Group) -> Any:
