@@ -107,14 +107,16 @@ def test_at_a_submit_limit_a_run_is_submitted_again_and_off_its_bad_node(own_clu
 
 
 @pytest.mark.slow
-def test_a_limit_that_backfill_has_cut_down_does_not_carry_over(lab, cluster):
-    cluster.app(PAUSES_ONCE)
-    sweep = cluster.sweep("timeout_min=50", "+hydra.launcher.additional_parameters.time-min=10")
-    cluster.await_reports(1)
-    lab.run("scontrol", "update", f"JobId={cluster.status().job_id}", "TimeLimit=10")
-    warn(lab, cluster)
+def test_a_limit_that_backfill_has_cut_down_does_not_carry_over(own_cluster):
+    # The test plays backfill's part. The real one may cut the next job's limit down as well.
+    lab, project = own_cluster("--nodes", "2", "--set", "SchedulerType=sched/builtin")
+    project.app(PAUSES_ONCE)
+    sweep = project.sweep("timeout_min=50", "+hydra.launcher.additional_parameters.time-min=10")
+    project.await_reports(1)
+    lab.run("scontrol", "update", f"JobId={project.status().job_id}", "TimeLimit=10")
+    warn(lab, project)
     sweep.succeeds()
-    assert lab.job(cluster.status().job_id, "TimeLimit") == "50:00"
+    assert lab.job(project.status().job_id, "TimeLimit") == "50:00"
 
 
 def test_a_node_on_which_python_does_not_start_swallows_no_run(lab, cluster):
