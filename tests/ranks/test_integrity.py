@@ -96,9 +96,11 @@ def test_checkpoints_with_weights_that_were_left_behind_stay(tmp_path, options):
 
 
 @pytest.mark.parametrize("options", [{"background": True}, {"background": False}, {"per_rank": ["model"]}])
-def test_nan_weights_never_displace_the_last_finite_ones(tmp_path, options):
+@pytest.mark.parametrize("is_tied", [False, True], ids=["copied", "pickled"])
+def test_nan_weights_never_displace_the_last_finite_ones(tmp_path, options, is_tied):
     def run():
         model = counter()
+        model.alias = model.bias if is_tied else None
         model.register_buffer("mask", torch.tensor(-torch.inf))
         for step in Checkpointer({"model": model}, every_steps=1, keep=1, **options).steps(6):
             if step == 2 and init().rank == 1:

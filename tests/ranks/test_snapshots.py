@@ -11,7 +11,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from dist_runtime import Checkpointer, load_checkpoint
-from dist_runtime.rank.checkpoint import trigger, writers
+from dist_runtime.rank.checkpoint import replicas, trigger, writers
 from dist_runtime.system import memory
 from support import slow, snapshots, training
 from support.ranks import run_ranks, values_of
@@ -119,12 +119,45 @@ def test_a_snapshot_that_one_rank_lacks_is_not_used(tmp_path, harm):
     assert values_of(2, tmp_path, count) == [5, 5]
 
 
-def test_weights_that_are_not_finite_are_not_rescued(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_weights_that_are_not_finite_are_not_rescued(tmp_path, ranks):
     def diverge(model):
-        model.weight.data.fill_(torch.nan if model.bias.item() > 4 else 1)
+        if model.bias.item() > 4 and os.environ["RANK"] == str(ranks - 1):
+            model.weight.data.fill_(torch.nan)
 
-    run_ranks(1, tmp_path, lambda: count(dies_at=7, change=diverge, every_steps=4))
-    assert values_of(1, tmp_path, count) == [4]
+    run_ranks(ranks, tmp_path, lambda: count(dies_at=7, change=diverge, every_steps=4))
+    assert values_of(ranks, tmp_path, count) == [4] * ranks
+
+
+@pytest.mark.parametrize(
+    "apart", [range(4, 11), range(5), {1, 2, 3, 7, 8}], ids=["from then on", "until then", "twice"]
+)
+def test_each_rank_gets_its_own_back_though_they_differ_only_at_times(tmp_path, apart):
+    def run(dies_at):
+        def change(model):
+            step = model.bias.item()
+            seen.append(table.weight.item())
+            table.weight.data.fill_(step + 100 * int(os.environ["RANK"]) * (step in apart))
+
+        seen, table = [], counter()
+        return count(dies_at, change, more={"table": table}), seen[0]
+
+    run_ranks(2, tmp_path, lambda: run(dies_at=8))
+    (step, of_first), (_, of_second) = values_of(2, tmp_path, lambda: run(dies_at=None))
+    assert (step > 6, of_first, of_second) == (True, step, step + 100 * (step in apart))
+
+
+def test_an_entry_that_differs_is_compared_again_only_for_the_disk(tmp_path):
+    def run():
+        compared, fingerprints, table = [], replicas.fingerprints, counter()
+        replicas.fingerprints = lambda parts, size: compared.append(set(parts)) or fingerprints(parts, size)
+        table.weight.data.fill_(int(os.environ["RANK"]))
+        count(more={"table": table})
+        return compared
+
+    first, *between, last = values_of(2, tmp_path, run)[0]
+    assert first == last == {"model", "table"}
+    assert set(map(frozenset, between)) == {frozenset({"model"})}
 
 
 @pytest.mark.parametrize("why", ["background=False", "no room"])

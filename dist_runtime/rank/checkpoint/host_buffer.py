@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from dist_runtime.rank.checkpoint import digests
 from dist_runtime.rank.checkpoint.serialisation import Serialised, Staged, serialise
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
 
@@ -112,8 +113,13 @@ class HostBuffer:
             copied = copy.deepcopy(state, memo={id(tensor): kept for tensor, kept in pairs})
             return Staged(copied, [(kept, tensor.device) for tensor, kept in pairs])
 
+        # A weight that has a copy is checked when that is written. Training waits for the others.
+        copies = {_address(tensor): self._kept[key] for key, tensor in live.items() if _room_for(tensor)}
+        weights = [(each, copies.get(_address(each))) for each in snapshot.own_weights]
         return replace(
             snapshot,
+            own_weights=[kept for _, kept in weights if kept is not None],
+            has_bad_weights=not digests.are_finite(each for each, kept in weights if kept is None),
             tensors={index: self._kept[index] for index in snapshot.tensors},
             buffers={
                 name: {key: self._kept[name, key] for key in buffers}
@@ -214,6 +220,13 @@ def _live_tensors(snapshot: Snapshot, stageable: _Stageable) -> dict[Hashable, t
 
 def _forms(tensors: dict[Hashable, torch.Tensor]) -> list[object]:
     return [(key, each.shape, each.dtype, _room_for(each) and each.stride()) for key, each in tensors.items()]
+
+
+def _address(tensor: torch.Tensor) -> Hashable:
+    """What a tensor has in common with its `detach()` alone. None for one that is more than its bytes."""
+    if not _room_for(tensor):
+        return None
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _size_of(value: object) -> int:

@@ -51,10 +51,8 @@ class Reader:
         with self._reading():
             self._files = FileSystemReader(checkpoint)
             self._metadata = self._files.read_metadata()
-            self._shared = pickle.loads((checkpoint / SHARED_FILE).read_bytes())
-            self._mine = pickle.loads(
-                (checkpoint / rank_file(rank if self._is_same_world else 0)).read_bytes()
-            )
+            self._shared = _unpickle(checkpoint / SHARED_FILE)
+            self._mine = _unpickle(checkpoint / rank_file(rank if self._is_same_world else 0))
         self._differing: list[str] = self._part("differing_names", [])
 
     def absent(self, entries: Entries) -> set[str]:
@@ -226,3 +224,8 @@ class Reader:
             f"{self._world_size} now. Not restored: {', '.join(left)}. For an exact resume, keep the number "
             "of ranks."
         )
+
+
+def _unpickle(path: Path) -> Any:
+    with path.open("rb") as file:  # not `read_bytes`, which would put the rank's state in memory once more
+        return pickle.load(file)

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
 from torch.distributed.checkpoint.planner import WriteItem
 
 from dist_runtime.errors import CheckpointError
-from dist_runtime.rank.checkpoint import digests, integrity, serialisation
+from dist_runtime.rank.checkpoint import integrity, serialisation
 from dist_runtime.rank.checkpoint.collective import StoreCollective
 from dist_runtime.rank.checkpoint.drafts import Save, Written
 from dist_runtime.rank.checkpoint.snapshot import Snapshot
@@ -55,9 +55,8 @@ def write_share(snapshot: Snapshot, draft: Path, rank: int) -> Written:
         others = {"buffers": snapshot.buffers, "loop": snapshot.loop, **snapshot.extras}
         own = serialisation.stream_rank_file(file, snapshot.own, snapshot.gpus_per_rank, **others)
     names = {rank_file(rank), *(result.storage_data.relative_path for result in results)}
-    weights = (tensor for index, tensor in snapshot.tensors.items() if index.fqn in snapshot.weights)
     return Written(
-        is_finite=snapshot.are_own_weights_finite and digests.are_finite(weights),
+        is_finite=snapshot.is_finite(),
         checksums=integrity.checksums(draft, (draft / name for name in names)),
         digests=own,
     )

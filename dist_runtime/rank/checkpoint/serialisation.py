@@ -79,17 +79,21 @@ def stream_rank_file(
     with _item(file, "own"):
         file.write(pickle.EMPTY_DICT)
         for name, state in own.items():
-            with _item(file, name):
-                digests[name] = _stream_bytes(file, state, gpus_per_rank)
+            with _item(file, name), _as_bytes(file):
+                _save(state, hashing := _HashingWriter(file), gpus_per_rank)
+            digests[name] = hashing.hash.hexdigest()
     for name, state in others.items():
-        with _item(file, name):
-            _stream_bytes(file, state, gpus_per_rank)
+        with _item(file, name), _as_bytes(file):
+            _save(state, file, gpus_per_rank)
     file.write(pickle.STOP)
     return digests
 
 
 def _save(state: object, file: Any, gpus_per_rank: int) -> None:
     """`torch.save` with the rank's GPUs numbered from 0, so that equal state has equal bytes on all ranks."""
+    if isinstance(state, Serialised):
+        file.write(state.data)
+        return
     staged = state if isinstance(state, Staged) else Staged(state, [])
     token = _saving.set((gpus_per_rank, {tensor.data_ptr(): device for tensor, device in staged.origins}))
     try:
@@ -118,18 +122,16 @@ def _item(file: BinaryIO, key: str) -> Iterator[None]:
     file.write(pickle.SETITEM)
 
 
-def _stream_bytes(file: BinaryIO, state: object, gpus_per_rank: int) -> str:
+@contextmanager
+def _as_bytes(file: BinaryIO) -> Iterator[None]:
+    """What is written inside becomes one `bytes` of the pickle."""
     file.write(pickle.BINBYTES8 + bytes(8))  # the length, which is known only afterwards
-    start, hashing = file.tell(), _HashingWriter(file)
-    if isinstance(state, Serialised):
-        hashing.write(state.data)
-    else:
-        _save(state, hashing, gpus_per_rank)
+    start = file.tell()
+    yield
     length = file.tell() - start
     file.seek(start - 8)
     file.write(struct.pack("<Q", length))
     file.seek(0, os.SEEK_END)
-    return hashing.hash.hexdigest()
 
 
 class _HashingWriter:

@@ -29,9 +29,15 @@ class Snapshot:
     buffers: dict[str, Tensors]  # rank 0's are among the tensors
     extras: dict[str, object]  # the rank's further state, such as its pending gradients
     weights: set[str]  # the keys of those tensors that are parameters
-    are_own_weights_finite: bool
+    own_weights: list[torch.Tensor]  # the trained parameters that are not among the tensors
+    has_bad_weights: bool = False  # some that `own_weights` no longer lists were NaN or infinite
     loop: object = None  # the epoch loop's place, and the random state
     gpus_per_rank: int = 0
+
+    def is_finite(self) -> bool:
+        """Whether none of its weights is NaN or infinite."""
+        shared = (tensor for index, tensor in self.tensors.items() if index.fqn in self.weights)
+        return not self.has_bad_weights and digests.are_finite([*self.own_weights, *shared])
 
 
 @torch.no_grad()
@@ -63,9 +69,7 @@ def take(
             "differing_names": list(differing),
         },
         weights=all_keys & parameters.keys(),
-        are_own_weights_finite=digests.are_finite(
-            each for key, each in parameters.items() if key not in all_keys and each.requires_grad
-        ),
+        own_weights=[each for key, each in parameters.items() if key not in all_keys and each.requires_grad],
     )
 
 

@@ -57,6 +57,7 @@ class LoopState:
         self.hyperparameters: Hyperparameters
         self.is_saved_by_hand = self._may_be_trained = False
         self._buffer = HostBuffer()
+        self._differing: list[str] = []  # at the last comparison
         hidden.watch(runtime.world_size)
 
     def note_as_built(self, *, may_be_trained: bool) -> None:
@@ -79,12 +80,21 @@ class LoopState:
         taken = self.take(self.compare(collective), has_random_state)
         return self.save_of(taken, collective, may_use_background)
 
-    def compare(self, collective: StoreCollective) -> Compared:
-        """The part of a save that all ranks call together."""
+    def compare(self, collective: StoreCollective, *, only_alike: bool = False) -> Compared:
+        """The part of a save that all ranks call together.
+
+        With `only_alike`, the entries that differed last time are not read, and count as differing still.
+        That is always safe, as each rank then keeps its own.
+        """
         with progress.own.busy():
             changes = self.structure.capture()
             parts = {name: entry.split() for name, entry in self.entries.shared().items()}
-        return Compared(parts, _find_differing(parts, collective), changes)
+        skipped = self._differing if only_alike else []
+        found = _find_differing(
+            {name: each for name, each in parts.items() if name not in skipped}, collective
+        )
+        self._differing = sorted([*skipped, *found])
+        return Compared(parts, self._differing, changes)
 
     def take(self, compared: Compared, has_random_state: bool) -> snapshot.Snapshot:
         """This rank's share of the state, still in its live tensors."""
