@@ -43,12 +43,20 @@ def test_one_wrong_byte_in_a_tensor_is_found(tmp_path):
     assert f"{path.name} fails its checksum" in endings[0].log[0]
 
 
-def test_those_without_checksums_load_and_their_damage_is_found(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "garble"),
+    [
+        ("rank-0.pkl", lambda data: bytes(len(data))),
+        ("shared.pkl", lambda data: data[:9] + b"\1" + data[10:]),
+    ],
+    ids=["zeros", "a frame's length"],
+)
+def test_those_without_checksums_load_and_their_damage_is_found(tmp_path, name, garble):
     values_of(1, tmp_path, lambda: train(2))
     edit_manifests(tmp_path, without_checksums)
     assert values_of(1, tmp_path, lambda: train(2)) == [2]
-    path = tmp_path / "checkpoints/step-000000002/rank-0.pkl"
-    path.write_bytes(bytes(path.stat().st_size))
+    path = tmp_path / "checkpoints/step-000000002" / name
+    path.write_bytes(garble(path.read_bytes()))
     assert values_of(1, tmp_path, lambda: train(1)) == [1]
 
 

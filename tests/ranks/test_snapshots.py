@@ -8,9 +8,11 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from dist_runtime import Checkpointer, load_checkpoint
+from dist_runtime import Checkpointer, init, load_checkpoint
+from dist_runtime.compat.torch_versions import dtensor
 from dist_runtime.rank.checkpoint import replicas, trigger, writers
 from dist_runtime.system import memory
 from support import slow, snapshots, training
@@ -145,6 +147,30 @@ def test_each_rank_gets_its_own_back_though_they_differ_only_at_times(tmp_path, 
     run_ranks(2, tmp_path, lambda: run(dies_at=8))
     (step, of_first), (_, of_second) = values_of(2, tmp_path, lambda: run(dies_at=None))
     assert (step > 6, of_first, of_second) == (True, step, step + 100 * (step in apart))
+
+
+@pytest.mark.parametrize("apart", [range(4), range(11)], ids=["alike again", "apart"])
+def test_replicas_of_a_dtensor_that_were_apart_go_on_with_fewer_ranks_or_are_named(tmp_path, apart):
+    def run(dies_at):
+        def change(model):
+            step = model.bias.item()
+            seen.append(local.item())
+            local.fill_(step + 100 * int(os.environ["RANK"]) * (step in apart))
+
+        seen, local = [], torch.zeros(1)
+        replicated = dtensor.DTensor.from_local(local, init_device_mesh("cpu", (init().world_size,)))
+        return count(dies_at, change, more={"table": torch.nn.ParameterList([replicated])}), seen[0]
+
+    for dies_at in (7, 9):  # the second attempt puts the first one's snapshot on the disk
+        run_ranks(2, tmp_path, lambda: run(dies_at))  # noqa: B023
+    for path in tmp_path.glob("memory-*"):
+        path.unlink()
+    (ending,) = run_ranks(1, tmp_path, lambda: run(dies_at=None))
+    step, value = ending.value
+    assert step > 4
+    assert (value, "Not restored: 'table'" in ending.log[0]) == (
+        (0, True) if step in apart else (step, False)
+    )
 
 
 def test_an_entry_that_differs_is_compared_again_only_for_the_disk(tmp_path):

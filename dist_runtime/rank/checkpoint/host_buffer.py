@@ -114,7 +114,11 @@ class HostBuffer:
             return Staged(copied, [(kept, tensor.device) for tensor, kept in pairs])
 
         # A weight that has a copy is checked when that is written. Training waits for the others.
-        copies = {_address(tensor): self._kept[key] for key, tensor in live.items() if _room_for(tensor)}
+        copies = {
+            _address(tensor): self._kept[(*key, at)]
+            for key, tensors in stageable.items()
+            for at, tensor in enumerate(tensors)
+        }
         weights = [(each, copies.get(_address(each))) for each in snapshot.own_weights]
         return replace(
             snapshot,
@@ -223,7 +227,7 @@ def _forms(tensors: dict[Hashable, torch.Tensor]) -> list[object]:
 
 
 def _address(tensor: torch.Tensor) -> Hashable:
-    """What a tensor has in common with its `detach()` alone. None for one that is more than its bytes."""
+    """The same for a parameter and its entry in a `state_dict()`. None if it is more than its bytes."""
     if not _room_for(tensor):
         return None
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

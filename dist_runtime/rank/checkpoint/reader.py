@@ -51,8 +51,8 @@ class Reader:
         with self._reading():
             self._files = FileSystemReader(checkpoint)
             self._metadata = self._files.read_metadata()
-            self._shared = _unpickle(checkpoint / SHARED_FILE)
-            self._mine = _unpickle(checkpoint / rank_file(rank if self._is_same_world else 0))
+            self._shared = self._unpickle(SHARED_FILE)
+            self._mine = self._unpickle(rank_file(rank if self._is_same_world else 0))
         self._differing: list[str] = self._part("differing_names", [])
 
     def absent(self, entries: Entries) -> set[str]:
@@ -184,6 +184,11 @@ class Reader:
         with self._reading():
             self._files.read_data(plan, planner).wait()
 
+    def _unpickle(self, name: str) -> Any:
+        with (self._path / name).open("rb") as file:
+            # `load` needs half the memory, but in an unchecked file it would allocate a garbled length.
+            return pickle.load(file) if self._manifest.checksums else pickle.loads(file.read())
+
     def _part(self, key: str, default: Any = None) -> Any:
         """A part of the rank's file. Earlier releases wrote only some of them."""
         return self._deserialise(self._mine[key]) if key in self._mine else default
@@ -212,7 +217,10 @@ class Reader:
     def _name_what_is_left(self, names: list[str], place: dict[str, Any], has_gradients: bool) -> None:
         left = [
             *map(repr, names),
-            *(f"the other ranks' {name!r}" for name in self._differing),
+            *(
+                f"the other ranks' {name!r}" if name in self._shared else repr(name)
+                for name in self._differing
+            ),
             "the random state",
         ]
         if has_gradients:
@@ -224,8 +232,3 @@ class Reader:
             f"{self._world_size} now. Not restored: {', '.join(left)}. For an exact resume, keep the number "
             "of ranks."
         )
-
-
-def _unpickle(path: Path) -> Any:
-    with path.open("rb") as file:  # not `read_bytes`, which would put the rank's state in memory once more
-        return pickle.load(file)

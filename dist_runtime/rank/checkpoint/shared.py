@@ -28,6 +28,10 @@ class Parts:
     rest: Any  # is pickled
     buffers: Tensors = field(default_factory=dict)  # those of the tensors that may differ by rank
 
+    @property
+    def has_dtensors(self) -> bool:
+        return any(isinstance(tensor, dtensor.DTensor) for tensor in self.tensors.values())
+
 
 @dataclass(frozen=True)
 class SharedModule:

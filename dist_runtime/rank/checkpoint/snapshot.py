@@ -49,7 +49,7 @@ def take(
     Of an entry that differs by rank, rank 0's is the one that others may load. The other ranks keep their
     own.
     """
-    kept = {name: each for name, each in parts.items() if name in differing and (rank or _has_dtensors(each))}
+    kept = {name: each for name, each in parts.items() if name in differing and (rank or each.has_dtensors)}
     common = {name: each for name, each in parts.items() if name not in kept}
     planner = DefaultSavePlanner()
     planner.set_up_planner(state_dict=dict(_share(common, differing, rank, world_size)), is_coordinator=False)
@@ -94,10 +94,6 @@ def _share(
         if is_ours:
             share.setdefault(name, {})[key] = tensor
     return share
-
-
-def _has_dtensors(parts: Parts) -> bool:
-    return any(isinstance(tensor, dtensor.DTensor) for tensor in parts.tensors.values())
 
 
 def share_out(sizes: Mapping[tuple[str, str], int], world_size: int) -> dict[tuple[str, str], int]:

@@ -40,7 +40,7 @@ class Snapshotter:
 
         If the memory has yet to be got, only that is done, since it takes many times as long as a copy.
         """
-        compared = self._state.compare(self._collective, only_alike=True)
+        compared = self._state.compare(self._collective, skip_differing=True)
         try:
             taken = self._state.take(compared, has_random_state=True)
             needs = host_buffer.needs_of(taken)

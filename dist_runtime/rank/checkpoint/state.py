@@ -57,7 +57,7 @@ class LoopState:
         self.hyperparameters: Hyperparameters
         self.is_saved_by_hand = self._may_be_trained = False
         self._buffer = HostBuffer()
-        self._differing: list[str] = []  # at the last comparison
+        self._skippable: set[str] = set()
         hidden.watch(runtime.world_size)
 
     def note_as_built(self, *, may_be_trained: bool) -> None:
@@ -80,21 +80,20 @@ class LoopState:
         taken = self.take(self.compare(collective), has_random_state)
         return self.save_of(taken, collective, may_use_background)
 
-    def compare(self, collective: StoreCollective, *, only_alike: bool = False) -> Compared:
+    def compare(self, collective: StoreCollective, *, skip_differing: bool = False) -> Compared:
         """The part of a save that all ranks call together.
 
-        With `only_alike`, the entries that differed last time are not read, and count as differing still.
-        That is always safe, as each rank then keeps its own.
+        With `skip_differing`, an entry that differed last time is not read, and counts as differing still.
         """
         with progress.own.busy():
             changes = self.structure.capture()
             parts = {name: entry.split() for name, entry in self.entries.shared().items()}
-        skipped = self._differing if only_alike else []
-        found = _find_differing(
-            {name: each for name, each in parts.items() if name not in skipped}, collective
-        )
-        self._differing = sorted([*skipped, *found])
-        return Compared(parts, self._differing, changes)
+        differing = _find_differing(parts, self._skippable if skip_differing else set(), collective)
+        # Of one with DTensors that differs, no copy is saved that another number of ranks could load.
+        self._skippable = {
+            name for name, each in parts.items() if name in differing and not each.has_dtensors
+        }
+        return Compared(parts, differing, changes)
 
     def take(self, compared: Compared, has_random_state: bool) -> snapshot.Snapshot:
         """This rank's share of the state, still in its live tensors."""
@@ -148,12 +147,14 @@ class LoopState:
         return not lacking or 2 * lacking * self._runtime.local_world_size < memory.available_bytes()
 
 
-def _find_differing(parts: dict[str, Parts], collective: StoreCollective) -> list[str]:
+def _find_differing(parts: dict[str, Parts], skipped: set[str], collective: StoreCollective) -> list[str]:
     if collective.world_size == 1:
         return []
+    compared = {name: each for name, each in parts.items() if name not in skipped}
+    unlike_any = {name: {"": collective.rank} for name in skipped & parts.keys()}
     return collective.together(
         "Comparing the ranks' state for a save",
-        each=lambda: replicas.fingerprints(parts, collective.world_size),
+        each=lambda: replicas.fingerprints(compared, collective.world_size) | unlike_any,
         then=replicas.differing,
         answer=list[str],
     )
