@@ -1,5 +1,6 @@
 """What a search asks for, and what is noted of each trial."""
 
+import itertools
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -29,6 +30,10 @@ class EarlyStopping(Struct, frozen=True):
     def rung_step(self, rung: int) -> int:
         """The step at which trials are compared for the time with this number, from 0."""
         return round(self.min_steps * self.reduction_factor**rung)
+
+    def rungs_until(self, step: int) -> int:
+        """How many rungs lie at or before this step."""
+        return next(rung for rung in itertools.count() if self.rung_step(rung) > step)
 
 
 class Search(Struct, frozen=True):

@@ -46,11 +46,13 @@ def draw(search: Search, trials: Sequence[Trial], index: int) -> Point:
     """The point for a trial, given the others. It keeps away from those that are running."""
     optuna = _import_optuna()
     seed = random.Random(f"{search.seed} {index}").getrandbits(32)
-    options = {"constant_liar": True, **search.sampler_options, "n_startup_trials": 0, "seed": seed}
+    options = {**search.sampler_options, "n_startup_trials": 0, "seed": seed}
+    ignored = ("cancelled",) if options.pop("constant_liar", True) else ("cancelled", "pending", "running")
     distributions = _suggest(optuna.create_study().ask(), search.space).distributions
     study = optuna.create_study(direction=search.direction, sampler=optuna.samplers.TPESampler(**options))
     for trial in trials:
-        if (outcome := _outcome(optuna.trial.TrialState, trial)) and trial.index != index:
+        if trial.state not in ignored and trial.index != index:
+            outcome = _outcome(optuna.trial.TrialState, search, trial)
             study.add_trial(
                 optuna.trial.create_trial(
                     params=trial.point.coordinates, distributions=distributions, **outcome
@@ -59,16 +61,15 @@ def draw(search: Search, trials: Sequence[Trial], index: int) -> Point:
     return space.point_at(search.space, _suggest(study.ask(), search.space).params)
 
 
-def _outcome(states: Any, trial: Trial) -> dict[str, Any] | None:
-    if trial.state == "cancelled":
-        return None
-    if trial.state in ("pending", "running"):
-        return {"state": states.RUNNING}
-    # Optuna ranks a pruned trial below those that went further, and one with no value last.
+def _outcome(states: Any, search: Search, trial: Trial) -> dict[str, Any]:
+    """Optuna ranks a pruned trial below those that went further, and one with no value last."""
+    # A running trial too, since Optuna 2.10's own constant liar puts it ahead of all that were pruned.
     if trial.value is None or not math.isfinite(trial.value):
         return {"state": states.PRUNED}
-    if trial.stopped_at is not None:
-        return {"state": states.PRUNED, "intermediate_values": {trial.stopped_at: trial.value}}
+    if trial.stopped_at is not None and search.early_stopping is not None:
+        # By its step, a trial that logs seldom would have gone further than the others of its rung.
+        rung = search.early_stopping.rungs_until(trial.stopped_at)
+        return {"state": states.PRUNED, "intermediate_values": {rung: trial.value}}
     return {"state": states.COMPLETE, "value": trial.value}
 
 

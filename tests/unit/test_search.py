@@ -22,6 +22,7 @@ SPACE = [
     "depth=int(interval(1,3))",
     "p=range(0,0.3,0.1)",
 ]
+HALVING = {"metric": "loss", "early_stopping": {"min_steps": 10}}
 
 
 def search_of(*arguments, **keys):
@@ -86,7 +87,7 @@ def test_refusals(arguments, keys, words):
 
 @pytest.mark.parametrize("direction", ["minimize", "maximize"])
 def test_tpe_learns_from_trials_of_every_kind(direction):
-    search, sign = search_of(direction=direction), 1 if direction == "minimize" else -1
+    search, sign = search_of(**HALVING, direction=direction), 1 if direction == "minimize" else -1
 
     def trial(index):
         point = space.by_number(search, index)
@@ -106,7 +107,34 @@ def test_tpe_learns_from_trials_of_every_kind(direction):
     assert drawn[0] == tpe.draw(search, trials, 140)
 
 
-HALVING = {"metric": "loss", "early_stopping": {"min_steps": 10}}
+def median_draw(search, outcomes):
+    """Where TPE looks for `x` after trials with these x, states, values and steps at which they were stopped."""
+    trials = [
+        Trial(index, space.point_at(search.space, {"x": x}), *outcome)
+        for index, (x, *outcome) in enumerate(outcomes)
+    ]
+    return statistics.median(tpe.draw(search, trials, index).values["x"] for index in range(100, 109))
+
+
+def test_tpe_takes_no_running_trial_for_better_than_a_stopped_one():
+    stopped = [(x / 30, "completed", x, 10) for x in range(20)]
+    running = [(0.95, "running", None, None)] * 4
+    assert median_draw(search_of("x=interval(0,1)", **HALVING), stopped + running) < 0.3
+
+
+def test_tpe_keeps_away_from_running_trials_unless_it_is_told_not_to():
+    ended = [(x / 30, "completed", x, None) for x in range(30)]
+    running = [(0.03, "running", None, None)] * 20
+    lying, honest = (search_of("x=interval(0,1)", sampler=each) for each in ("tpe", {"constant_liar": False}))
+    assert median_draw(honest, ended + running) == median_draw(honest, ended) < 0.1
+    assert median_draw(lying, ended + running) > 0.1
+
+
+@pytest.mark.parametrize(("step", "is_preferred"), [(29, False), (30, True)])
+def test_tpe_ranks_stopped_trials_by_their_rung_and_not_by_how_seldom_they_log(step, is_preferred):
+    stopped = [(x / 30, "completed", x, 10) for x in range(20)]
+    worse = [(0.95, "completed", 99, step)] * 3
+    assert (median_draw(search_of("x=interval(0,1)", **HALVING), stopped + worse) > 0.5) == is_preferred
 
 
 @pytest.mark.parametrize(
