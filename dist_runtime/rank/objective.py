@@ -1,6 +1,5 @@
 """A trial's rank 0 tells the search of its metric at each rung, and checks at its end that it has a value."""
 
-import difflib
 import numbers
 from collections.abc import Iterable
 
@@ -10,6 +9,7 @@ from dist_runtime.rank import link, warnings
 from dist_runtime.record import metrics, results
 from dist_runtime.record.metrics import Line
 from dist_runtime.record.search import Search
+from dist_runtime.system.words import nearest
 
 
 class RungWatcher:
@@ -26,19 +26,18 @@ class RungWatcher:
         if search is None or search.early_stopping is None or search.metric is None:
             return []
         for line in lines:
-            self._has_seen_metric |= search.metric in line.values
-            while (
-                line.step is not None
-                and search.metric in line.values
-                and line.step >= search.early_stopping.rung_step(self._rung)
-            ):
-                reached.append(Reached(self._rung, line.step, float(line.values[search.metric])))
-                self._rung += 1
-            if not self._has_seen_metric and (line.step or 0) > search.early_stopping.rung_step(1):
+            # Other metrics' steps say nothing, since they may count batches where this one's count epochs.
+            if line.step is None or search.metric not in line.values:
+                continue
+            if not self._has_seen_metric and line.step > search.early_stopping.rung_step(1):
                 warnings.warn(
                     f"The trial has passed two rungs without logging {search.metric!r}, so it could not be "
-                    "stopped there. Check hydra.sweeper.metric, or raise early_stopping.min_steps."
+                    "stopped there. Log it earlier, or raise hydra.sweeper.early_stopping.min_steps."
                 )
+            self._has_seen_metric = True
+            while line.step >= search.early_stopping.rung_step(self._rung):
+                reached.append(Reached(self._rung, line.step, float(line.values[search.metric])))
+                self._rung += 1
         return reached
 
 
@@ -58,7 +57,7 @@ def check(supervisor: link.Link, search: Search, returned: object) -> None:
     if search.metric not in logged:
         logged = metrics.latest_of(metrics.read_kept(metrics.history_file(supervisor.assignment.output_dir)))
     if search.metric not in logged:
-        names = ", ".join(difflib.get_close_matches(search.metric, logged, n=10, cutoff=0)) or "nothing"
+        names = nearest(search.metric, logged) or "nothing"
         raise ObjectiveError(
             f"The trial has not logged hydra.sweeper.metric={search.metric}. It has logged {names}. Give "
             "that name to log_metrics, or begin a new search with the key set to one that is logged."

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import yaml
 
@@ -49,17 +50,11 @@ class Trials:
     def write_results(self) -> None:
         """Bring `optimization_results.yaml` up to date. It looks again afterwards, as others write it too."""
         path = self.record.sweep_dir / RESULTS_NAME
-        while (trial := self.best()) is not None:
-            results = {
-                "best_params": trial.point.values,
-                "best_value": trial.value,
-                "best_trial": trial.index,
-            }
-            text = yaml.safe_dump({"name": "dist_search", **results}, sort_keys=False).encode()
-            with contextlib.suppress(FileNotFoundError):
-                if files.read_bytes(path) == text:
-                    return
-            files.write_bytes(path, text)
+        while (text := _as_results(self.best())) != _read_if_present(path):
+            if text:
+                files.write_bytes(path, text)
+            else:
+                path.unlink(missing_ok=True)
 
     def best(self) -> Trial | None:
         values = {trial.index: trial.value for trial in self.read()}
@@ -86,6 +81,19 @@ class Trials:
         latest = metrics.read_latest(record.metrics_file) if self.search.metric else {}
         value = value_of(self.search, status, latest)
         self._known[index] = Trial(index, point, "completed", value, status.stopped_early_at)
+
+
+def _as_results(best: Trial | None) -> bytes:
+    if best is None:
+        return b""
+    results = {"best_params": best.point.values, "best_value": best.value, "best_trial": best.index}
+    return yaml.safe_dump({"name": "dist_search", **results}, sort_keys=False).encode()
+
+
+def _read_if_present(path: Path) -> bytes:
+    with contextlib.suppress(FileNotFoundError):
+        return files.read_bytes(path)
+    return b""
 
 
 def value_of(search: Search, status: RunStatus, latest: metrics.Values) -> float | None:

@@ -32,7 +32,7 @@ from dist_runtime.sweep.plan import (
 from dist_runtime.sweep.plan.planner import PlannedRun, script_env
 from dist_runtime.sweep.resume_check import verdict
 from dist_runtime.sweep.resume_check.runs import CheckRuns, Scratch
-from dist_runtime.sweep.status import display
+from dist_runtime.sweep.status import best, display
 from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.sweep.status.state import SweepState
 from dist_runtime.sweep.submit.submitter import Submitter
@@ -118,6 +118,8 @@ class SweepLauncher:
             views = self._wait_for(None)
         if self._waits and not any(view.state == "completed" for view in views):
             raise UsageError(f"No trial has completed. Trial 0: {display.explain(views[0], in_full=False)}")
+        if self._waits and best.best_trial(asked.search, views) is None:
+            raise UsageError("The search has found no value but NaN. Check the app, or narrow the space.")
 
     def _return_of(self, planned: PlannedRun, view: RunState) -> JobReturn:
         returned = returns.RunReturn(self._runs.planner, self._sweep, planned, view.first_job_id)
@@ -150,13 +152,13 @@ class SweepLauncher:
             )
         views = watch(self._submitter, indices)
         if failed := sum(view.state != "completed" for view in views):
-            has_failed = any(view.state == "failed" for view in views)
-            log.info(
-                "To see why, and to try those again (add --new-code once you have mended the app):%s",
-                detach.next_commands(
-                    self._sweep_state, "logs", "resume --failed" if has_failed else "resume"
-                ),
-            )
+            if any(view.state == "failed" for view in views):
+                log.info(
+                    "To see why, and to try those again (add --new-code once you have mended the app):%s",
+                    detach.next_commands(self._sweep_state, "logs", "resume --failed"),
+                )
+            else:
+                log.info("To go on with the rest:%s", detach.next_commands(self._sweep_state, "resume"))
             if warning := sweepers.why_it_stops(self._hydra.sweeper, failed, len(views)):
                 log.warning("%s", warning)
         return views

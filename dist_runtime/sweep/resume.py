@@ -1,5 +1,6 @@
 """`dist-sweep resume`: a new plan for runs that failed or were cancelled, in their own folders."""
 
+import contextlib
 import dataclasses
 import logging
 import secrets
@@ -13,7 +14,9 @@ from omegaconf import OmegaConf
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
+from dist_runtime.record.search import Search
 from dist_runtime.record.status import RunStatus
+from dist_runtime.search.trials import Trials
 from dist_runtime.sweep import changes, overrides
 from dist_runtime.sweep.plan import code_snapshot, sbatch_options, validation
 from dist_runtime.sweep.status.run_state import RunState
@@ -65,7 +68,7 @@ def replan(submitter: Submitter, views: list[RunState], request: Request) -> lis
     if request.changes:
         moved = [_with_changes(sweep_state, sweep, view, request.changes, first_number) for view in moved]
     drafts = [
-        (code, _regroup(sweep_state, its_runs, changed))
+        (code, _join_trials(_regroup(sweep_state, its_runs, changed), sweep_state.contents.search))
         for code, its_runs in _by_code(sweep_state, moved, new_code)
     ]
     for code, groups in drafts:
@@ -82,6 +85,9 @@ def replan(submitter: Submitter, views: list[RunState], request: Request) -> lis
             raise UsageError(
                 "Another process is submitting runs of this sweep. Look at `status`, and try again."
             )
+    if request.changes and (search := sweep_state.contents.search):
+        with contextlib.suppress(OSError):  # the next trial to complete writes it too
+            Trials(sweep_state.record, search).write_results()  # the best may be among those that go on
     return [*_regroup(sweep_state, as_planned, {}), *(group for _, groups in drafts for group in groups)]
 
 
@@ -132,6 +138,17 @@ def _regroup(sweep_state: SweepState, views: list[RunState], changed: dict[str, 
             groups[id(old)] = Group(sbatch_options.with_changes(old.keys, changed), [], old.search)
         groups[id(old)].runs.append(view.run)
     return list(groups.values())
+
+
+def _join_trials(groups: list[Group], search: Search | None) -> list[Group]:
+    """Put a search's trials and its extensions' into one queue, since each would run `n_jobs` at once."""
+    if search is None:
+        return groups
+    joined: dict[bytes, Group] = {}
+    for group in groups:
+        job_keys = {key: value for key, value in group.keys.items() if key not in _FOR_THE_WHOLE_SWEEP}
+        joined.setdefault(files.encode(job_keys), Group(group.keys, [], search)).runs.extend(group.runs)
+    return list(joined.values())
 
 
 def _leave_old_plan(sweep_state: SweepState, view: RunState) -> None:

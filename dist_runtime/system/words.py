@@ -18,3 +18,8 @@ def first_few(names: Iterable[str], most: int) -> str:
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """A question about the nearest known name, with a space after it. Empty if none is near."""
     return "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(typed, known, n=1))
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """Up to ten of the known words, the most like this one first."""
+    return ", ".join(difflib.get_close_matches(word, known, n=10, cutoff=0))

@@ -150,3 +150,20 @@ def test_a_sweep_whose_last_batch_has_failed_is_not_cut_short(project):
     project.sweep(NO_TORCH, "x=0,1", "+y=1", "+name=run_${y}", "hydra.sweeper.max_batch_size=2").fails()
     project.write("mended", "")
     assert "cut short" not in project.cli("resume").succeeds()
+
+
+@pytest.mark.slow
+def test_a_search_and_its_extension_are_resumed_as_one_and_no_stale_best_is_left(project):
+    project.app("assert not cfg.broken; return cfg.x")
+    space = "x=interval(0,1)", "+broken=false"
+    search(project, "n_trials=2 sampler=random", *space).succeeds()
+    search(project, "n_trials=4 sampler=random", *space, launcher=f"{NO_TORCH} extend=true").succeeds()
+    assert (project.path / "sweep/optimization_results.yaml").exists()
+    assert "Layout of 4 runs" in project.cli("resume", "0-3", "--set", "broken=true").fails()
+    assert not (project.path / "sweep/optimization_results.yaml").exists()
+
+
+@pytest.mark.slow
+def test_a_search_that_finds_only_nan_is_no_success(project):
+    project.app("return float('nan')")
+    assert "no value but NaN" in search(project, "n_trials=2 sampler=random", "x=1,2").fails()

@@ -421,3 +421,25 @@ def test_a_record_that_cannot_be_read_for_a_while_is_not_taken_for_a_failure(tmp
         patch.setattr(RunRecord, "read_status", Mock(side_effect=OSError(errno.EIO, "I/O error")))
         assert states(sweep)[0] == "pending"
     assert states(sweep)[0] == "completed"
+
+
+@pytest.mark.parametrize(
+    ("event", "can_answer", "words"),
+    [
+        (stops, True, None),
+        (lambda state: None, False, None),
+        (is_killed, True, "SIGKILL"),
+        (raises, True, "rank 0"),
+        (lambda state: None, True, "signal_delay_s"),
+    ],
+)
+def test_a_trial_that_cannot_save_as_it_stops_early_gets_a_warning(tmp_path, event, can_answer, words):
+    def loses(state):
+        state.stopped_early_at, state.is_listening = 5, can_answer
+        event(state)
+
+    job = Job(tmp_path, search=SEARCH)
+    job.fill()
+    job.end(0, loses)
+    assert job.status(0).stopped_early
+    assert [words in warning for warning in job.status(0).warnings] == [True] * bool(words)

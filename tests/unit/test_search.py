@@ -3,17 +3,22 @@
 import math
 import statistics
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from dist_runtime.errors import UsageError
+from dist_runtime.rank import objective
 from dist_runtime.record.folder import SweepRecord
+from dist_runtime.record.metrics import Line
 from dist_runtime.record.plan import FORMAT, Code, Group, Plan, Run
 from dist_runtime.record.status import RunStatus
 from dist_runtime.search import halving, space, tpe
-from dist_runtime.search.trials import Trial, Trials
+from dist_runtime.search.trials import RESULTS_NAME, Trial, Trials
 from dist_runtime.sweep.plan.search_keys import parse_search
+from dist_runtime.sweep.status import best
+from dist_runtime.sweep.status.run_state import RunState
 from dist_runtime.system import files
 
 SPACE = [
@@ -63,6 +68,9 @@ def test_a_config_of_hydras_optuna_sweeper_carries_over():
         (["a=1"], {}, "nothing to search"),
         (["a=interval(1,0)"], {}, "lower end first"),
         (["a=tag(log,interval(0,1))"], {}, "above 0"),
+        (["a=tag(Log,interval(1,2))"], {}, "The tag Log"),
+        (["a=tag(log,range(1,9))"], {}, "on an interval"),
+        (["a=tag(log,choice(1,9))"], {}, "on an interval"),
         (["a=range(3,1)"], {}, "has no values"),
         (["a=glob(*)"], {}, "Name the values"),
         (["a=interval(0,1)"], {"sampler": "grid"}, "A grid cannot hold"),
@@ -190,9 +198,35 @@ def test_a_trial_that_is_trained_further_is_read_again(tmp_path):
     trials = Trials(record, search)
     files.write(record.run(0).point_file, space.by_number(search, 0))
     record.run(0).write_status(RunStatus(FORMAT, "completed", 0, "7", "7", [], result=3))
-    assert trials.best().value == 3
+    trials.write_results()
+    assert (trials.best().value, (tmp_path / RESULTS_NAME).exists()) == (3, True)
     run = Run(0, [], "", "", {}, [], changes=["steps=9"], changed_in=1)
     record.add_plan(Plan(1, 0, Code([]), [Group({}, [run], search)]))
-    assert trials.best() is None
+    trials.write_results()
+    assert (trials.best(), (tmp_path / RESULTS_NAME).exists()) == (None, False)
     record.run(0).write_status(RunStatus(FORMAT, "completed", 1, "7", "8", [], result=1))
     assert trials.best().value == 1
+
+
+@pytest.mark.parametrize(("first_step", "rungs", "warnings"), [(10, [0], 0), (31, [0, 1], 1)])
+def test_only_the_metrics_own_steps_tell_whether_it_comes_too_late(monkeypatch, first_step, rungs, warnings):
+    monkeypatch.setattr(objective, "warnings", warned := Mock())
+    supervisor = Mock(assignment=Mock(search=search_of(**HALVING), run=Run(0, [], "", "", {}, [])))
+    lines = [Line(5000, {"train/loss": 1}), Line(first_step, {"loss": 1}), Line(first_step + 1, {"loss": 1})]
+    assert [each.rung for each in objective.RungWatcher(supervisor).follow(lines)] == rungs
+    assert warned.warn.call_count == warnings
+
+
+@pytest.mark.parametrize(
+    ("state", "metrics", "text"),
+    [
+        ("running", {}, ""),
+        ("running", {"loss": math.nan}, ""),
+        ("running", {"lr": 1, "Loss": 1}, "No trial has logged loss yet, but only Loss, lr"),
+        ("completed", {"loss": math.nan}, "No trial is the best, since each that has completed has loss NaN"),
+    ],
+)
+def test_a_search_says_why_it_has_no_best(state, metrics, text):
+    status = RunStatus(FORMAT, state, 0, "7", "7", [])
+    view = RunState(Run(0, [], "", "", {}, []), 0, state, status=status, metrics=metrics)
+    assert best.summary(search_of(**HALVING), [view]) == text

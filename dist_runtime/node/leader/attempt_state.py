@@ -123,6 +123,16 @@ class AttemptState:
         )
 
     @property
+    def why_not_stopped(self) -> str:
+        """What kept ranks that can answer a request to stop from doing so, if anything."""
+        silent = set(range(self.world_size)) - self.stopped - self.finished
+        if not (silent and self.is_listening):
+            return ""
+        if self.cause is not None:
+            return self.cause.headline
+        return f"{name_ranks(silent)} had to be ended. Is hydra.launcher.signal_delay_s enough for a save?"
+
+    @property
     def usage(self) -> Usage | None:
         """What the ranks have used, as far as is known."""
         by_node: dict[int, Usage] = defaultdict(Usage)

@@ -24,7 +24,7 @@ MAX_BLIND_TIMEOUTS = 10
 DEFAULT_MAX_RESTARTS = 3
 CRASHES_OF_A_BAD_NODE = 3
 
-_NO_CHECKPOINTER = "it has no Checkpointer, so only hydra.launcher.max_restarts would have it restarted"
+_NO_CHECKPOINTER = "it had made no Checkpointer, so only hydra.launcher.max_restarts would have it restarted"
 _MISHAPS: dict[EndedBy | None, str] = {
     "crash": "it crashed",
     "hang": "it hung",

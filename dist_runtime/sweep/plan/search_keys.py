@@ -145,6 +145,12 @@ def _as_text(value: object) -> str:
 def _dimension(override: Override, is_grid: bool) -> Dimension:
     key, line = override.get_key_element(), str(override.input_line)
     sweep: Any = override.value()
+    tags: set[str] = getattr(sweep, "tags", set())  # a glob has none
+    if unknown := tags - ({"log"} if override.is_interval_sweep() else set()):
+        raise UsageError(
+            f"The tag {min(unknown)} in {line} would do nothing. A search knows only log, on an interval: "
+            "tag(log,interval(1e-5,1e-1)) or, for whole numbers, tag(log,int(interval(1,1000)))."
+        )
     if override.is_interval_sweep():
         return _interval(key, line, sweep, is_grid)
     if override.is_range_sweep() and not sweep.shuffle:

@@ -7,6 +7,7 @@ from dist_runtime.search import trials
 from dist_runtime.sweep import overrides
 from dist_runtime.sweep.status import display
 from dist_runtime.sweep.status.run_state import RunState
+from dist_runtime.system.words import nearest
 
 
 def values(search: Search, views: Sequence[RunState]) -> dict[int, float | None]:
@@ -25,9 +26,11 @@ def best_trial(search: Search, views: Sequence[RunState]) -> tuple[RunState, flo
 
 
 def summary(search: Search | None, views: Sequence[RunState]) -> str:
-    """A search's best trial in words. Empty for any other sweep."""
-    if search is None or (best := best_trial(search, views)) is None:
+    """A search's best trial in words, or why it has none. Empty for any other sweep."""
+    if search is None:
         return ""
+    if (best := best_trial(search, views)) is None:
+        return display.printable(_why_none(search, views))
     view, value = best
     texts = overrides.as_texts(view.run.overrides)
     point = " ".join(f"{key}={texts[key]}" for key in search.names if key in texts)
@@ -37,3 +40,12 @@ def summary(search: Search | None, views: Sequence[RunState]) -> str:
     if stopped:
         text += f"; {stopped} stopped early" + (", this one too" if view.stopped_early else "")
     return display.printable(text)
+
+
+def _why_none(search: Search, views: Sequence[RunState]) -> str:
+    if any(value is not None for value in values(search, views).values()):
+        return f"No trial is the best, since each that has completed has {search.metric or 'result'} NaN"
+    logged = {name for view in views for name in view.metrics}
+    if search.metric and logged and search.metric not in logged:
+        return f"No trial has logged {search.metric} yet, but only {nearest(search.metric, logged)}"
+    return ""
