@@ -29,9 +29,11 @@ from dist_runtime.system import files
 ROLLING = "ours without early stopping"
 
 _SPACE = ["+lr=tag(log,interval(1e-4,1e-1))", "+decay=tag(log,interval(1e-4,1))", "batch=choice(32,64,128)"]
-_AT_ONCE, _TRIALS, _TRIALS_WITH_STOPPING = 6, 72, 120
+_AT_ONCE, _TRIALS = 6, 72
+_TRIALS_WITH_STOPPING = 216  # they take about half of the peer's time
 _FEW_TRIALS = 30  # the peer's first ones, as a search of their own
-_EPOCHS, _FIRST_RUNG, _STEP_S = 27, 3, 0.06
+_EPOCHS, _STEP_S = 27, 0.06
+_FIRST_RUNG = 36  # in steps, so that trials are compared at equal cost; 3 epochs with the largest batch
 _STAGGER_S = 10
 _FIRST_SEED = 100  # the settings above were chosen on lower ones
 
@@ -104,10 +106,10 @@ def _search(lab: Lab, name: str, seed: int) -> _Outcome:
     time.sleep(0 if name == OURS else seed % 5 * _STAGGER_S)
     with lab.turn("trial.py") as turn:
         shutil.copy(ROOT / "example_app/digits.py", turn.path)
-        overrides = [*_SPACE, f"+epochs={_EPOCHS}", f"step_s={_STEP_S}", *_keys(name, seed)]
+        overrides = [*_SPACE, f"+epochs={_EPOCHS}", f"+seed={seed}", f"step_s={_STEP_S}", *_keys(name, seed)]
         turn.start(STOCK if name == STOCK else OURS, 1, 1, *overrides)
         started = math.nan if name == STOCK else _job_start(turn)
-        for count in range(1, _TRIALS, _AT_ONCE):  # the whole search is too long for one wait
+        for count in range(1, _n_trials(name), _AT_ONCE):  # the whole search is too long for one wait
             turn.await_note("ended", count)
         turn.await_note("done")
         print(f"The search of {name} with seed {seed} has ended.", file=sys.stderr)
@@ -121,8 +123,12 @@ def _search(lab: Lab, name: str, seed: int) -> _Outcome:
     return _Outcome(ends, busy_s / ((last - first) * _AT_ONCE))
 
 
+def _n_trials(name: str) -> int:
+    return _TRIALS_WITH_STOPPING if name == OURS else _TRIALS
+
+
 def _keys(name: str, seed: int) -> list[str]:
-    keys = [f"n_jobs={_AT_ONCE}", f"n_trials={_TRIALS_WITH_STOPPING if name == OURS else _TRIALS}"]
+    keys = [f"n_jobs={_AT_ONCE}", f"n_trials={_n_trials(name)}"]
     if name == STOCK:
         return ["hydra/sweeper=optuna", *(f"hydra.sweeper.{key}" for key in (*keys, f"sampler.seed={seed}"))]
     keys += [f"seed={seed}", "metric=val/loss"]

@@ -16,11 +16,11 @@ import dist_runtime
 def main(cfg: DictConfig) -> float:
     note("began")
     began = time.monotonic()
-    torch.manual_seed(0)
+    torch.manual_seed(cfg.seed)
     (images, labels), held_out = (data.tensors for data in load_data())
     net, step, loss = make_net(), 0, float("nan")
     optimizer = torch.optim.AdamW(net.parameters(), lr=cfg.lr, weight_decay=cfg.decay)
-    for epoch in range(1, cfg.epochs + 1):
+    for _ in range(cfg.epochs):
         for batch in torch.randperm(len(labels)).split(cfg.batch):
             optimizer.zero_grad()
             cross_entropy(net.train()(images[batch]), labels[batch]).backward()
@@ -31,7 +31,7 @@ def main(cfg: DictConfig) -> float:
                 note("ended", loss="nan", steps=step, seconds=time.monotonic() - began)
                 return loss
         loss = cross_entropy(net.eval()(held_out[0]), held_out[1]).item()
-        dist_runtime.log_metrics({"val/loss": loss}, step=epoch)
+        dist_runtime.log_metrics({"val/loss": loss})
     note("ended", loss=loss, steps=step, seconds=time.monotonic() - began)
     return loss
 
