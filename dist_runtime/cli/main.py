@@ -288,6 +288,7 @@ def _wait(opened: Opened, indices: set[int] | None = None) -> None:
     states = {view.state for view in views}
     if indices is None and (cut_short := why_cut_short(opened.sweep_state.record, views)):
         click.echo(cut_short)
-    if "failed" in states or opened.problems:
+    has_only_nan = indices is None and best.has_only_nan(opened.sweep_state.contents.search, views)
+    if "failed" in states or opened.problems or has_only_nan:
         sys.exit(1)
     sys.exit(3 if "cancelled" in states or (indices is None and cut_short) else 0)

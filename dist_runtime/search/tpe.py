@@ -17,7 +17,7 @@ from typing import Any
 from dist_runtime.record.folder import SweepRecord
 from dist_runtime.record.search import Dimension, Point, Search
 from dist_runtime.search import space
-from dist_runtime.search.trials import Trial, Trials
+from dist_runtime.search.trials import Trial, Trials, badness
 from dist_runtime.system import files
 
 STARTUP_TRIALS = 10  # as in Optuna
@@ -46,31 +46,30 @@ def draw(search: Search, trials: Sequence[Trial], index: int) -> Point:
     """The point for a trial, given the others. It keeps away from those that are running."""
     optuna = _import_optuna()
     seed = random.Random(f"{search.seed} {index}").getrandbits(32)
-    options = {**search.sampler_options, "n_startup_trials": 0, "seed": seed}
-    ignored = ("cancelled",) if options.pop("constant_liar", True) else ("cancelled", "pending", "running")
+    options = {"constant_liar": True, **search.sampler_options, "n_startup_trials": 0, "seed": seed}
     distributions = _suggest(optuna.create_study().ask(), search.space).distributions
-    study = optuna.create_study(direction=search.direction, sampler=optuna.samplers.TPESampler(**options))
-    for trial in trials:
-        if trial.state not in ignored and trial.index != index:
-            outcome = _outcome(optuna.trial.TrialState, search, trial)
-            study.add_trial(
-                optuna.trial.create_trial(
-                    params=trial.point.coordinates, distributions=distributions, **outcome
-                )
-            )
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(**options))
+    others = [trial for trial in trials if trial.state != "cancelled" and trial.index != index]
+    # TPE needs only the order. As pruned trials, stopped ones would come after the running in Optuna 2.10.
+    ranked = sorted(others, key=lambda trial: _standing(search, trial))
+    places = {trial.index: place for place, trial in enumerate(ranked)}
+    for trial in others:
+        is_live, states = trial.state in ("pending", "running"), optuna.trial.TrialState
+        outcome = {"state": states.RUNNING} if is_live else {"value": places[trial.index]}
+        study.add_trial(
+            optuna.trial.create_trial(params=trial.point.coordinates, distributions=distributions, **outcome)
+        )
     return space.point_at(search.space, _suggest(study.ask(), search.space).params)
 
 
-def _outcome(states: Any, search: Search, trial: Trial) -> dict[str, Any]:
-    """Optuna ranks a pruned trial below those that went further, and one with no value last."""
-    # A running trial too, since Optuna 2.10's own constant liar puts it ahead of all that were pruned.
+def _standing(search: Search, trial: Trial) -> tuple[float, float]:
+    """A sort key: trials that ran to their end, stopped ones from the last rung down, and then the rest."""
     if trial.value is None or not math.isfinite(trial.value):
-        return {"state": states.PRUNED}
-    if trial.stopped_at is not None and search.early_stopping is not None:
-        # By its step, a trial that logs seldom would have gone further than the others of its rung.
-        rung = search.early_stopping.rungs_until(trial.stopped_at)
-        return {"state": states.PRUNED, "intermediate_values": {rung: trial.value}}
-    return {"state": states.COMPLETE, "value": trial.value}
+        return math.inf, 0
+    if trial.stopped_at is None or search.early_stopping is None:
+        return -math.inf, badness(search, trial.value)
+    # By its step, a trial that logs seldom would have gone further than the others of its rung.
+    return -search.early_stopping.rungs_until(trial.stopped_at), badness(search, trial.value)
 
 
 def _suggest(trial: Any, dimensions: Sequence[Dimension]) -> Any:

@@ -118,7 +118,7 @@ class SweepLauncher:
             views = self._wait_for(None)
         if self._waits and not any(view.state == "completed" for view in views):
             raise UsageError(f"No trial has completed. Trial 0: {display.explain(views[0], in_full=False)}")
-        if self._waits and best.best_trial(asked.search, views) is None:
+        if self._waits and best.has_only_nan(asked.search, views):
             raise UsageError("The search has found no value but NaN. Check the app, or narrow the space.")
 
     def _return_of(self, planned: PlannedRun, view: RunState) -> JobReturn:

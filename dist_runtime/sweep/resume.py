@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,6 @@ from omegaconf import OmegaConf
 
 from dist_runtime.errors import UsageError
 from dist_runtime.record.plan import FORMAT, Code, Group, Pickled, Plan, Sweep
-from dist_runtime.record.search import Search
 from dist_runtime.record.status import RunStatus
 from dist_runtime.search.trials import Trials
 from dist_runtime.sweep import changes, overrides
@@ -68,7 +68,7 @@ def replan(submitter: Submitter, views: list[RunState], request: Request) -> lis
     if request.changes:
         moved = [_with_changes(sweep_state, sweep, view, request.changes, first_number) for view in moved]
     drafts = [
-        (code, _join_trials(_regroup(sweep_state, its_runs, changed), sweep_state.contents.search))
+        (code, _join_trials(_regroup(sweep_state, its_runs, changed)))
         for code, its_runs in _by_code(sweep_state, moved, new_code)
     ]
     for code, groups in drafts:
@@ -140,15 +140,18 @@ def _regroup(sweep_state: SweepState, views: list[RunState], changed: dict[str, 
     return list(groups.values())
 
 
-def _join_trials(groups: list[Group], search: Search | None) -> list[Group]:
-    """Put a search's trials and its extensions' into one queue, since each would run `n_jobs` at once."""
-    if search is None:
+def _join_trials(groups: list[Group]) -> list[Group]:
+    """Put a search's trials and its extensions' into one queue, since each would run `n_jobs` at once.
+
+    The last extension's `n_jobs` holds. Trials that need different jobs stay apart.
+    """
+    if not any(group.search for group in groups):
         return groups
-    joined: dict[bytes, Group] = {}
+    alike: dict[bytes, list[Group]] = defaultdict(list)
     for group in groups:
         job_keys = {key: value for key, value in group.keys.items() if key not in _FOR_THE_WHOLE_SWEEP}
-        joined.setdefault(files.encode(job_keys), Group(group.keys, [], search)).runs.extend(group.runs)
-    return list(joined.values())
+        alike[files.encode([job_keys, group.runs[0].startup_env])].append(group)
+    return [replace(some[-1], runs=[run for each in some for run in each.runs]) for some in alike.values()]
 
 
 def _leave_old_plan(sweep_state: SweepState, view: RunState) -> None:

@@ -1,6 +1,7 @@
 """dist_search under dist_local."""
 
 import json
+import re
 
 import pytest
 from omegaconf import OmegaConf
@@ -158,8 +159,13 @@ def test_a_search_and_its_extension_are_resumed_as_one_and_no_stale_best_is_left
     space = "x=interval(0,1)", "+broken=false"
     search(project, "n_trials=2 sampler=random", *space).succeeds()
     search(project, "n_trials=4 sampler=random", *space, launcher=f"{NO_TORCH} extend=true").succeeds()
+    other_job = "+hydra.job.env_set.OMP_NUM_THREADS=2"
+    search(
+        project, "n_trials=5 sampler=random", *space, other_job, launcher=f"{NO_TORCH} extend=true"
+    ).succeeds()
     assert (project.path / "sweep/optimization_results.yaml").exists()
-    assert "Layout of 4 runs" in project.cli("resume", "0-3", "--set", "broken=true").fails()
+    output = project.cli("resume", "0-4", "--set", "broken=true").fails()
+    assert re.findall(r"Layout of (\d) run", output) == ["4", "1"]
     assert not (project.path / "sweep/optimization_results.yaml").exists()
 
 
@@ -167,3 +173,4 @@ def test_a_search_and_its_extension_are_resumed_as_one_and_no_stale_best_is_left
 def test_a_search_that_finds_only_nan_is_no_success(project):
     project.app("return float('nan')")
     assert "no value but NaN" in search(project, "n_trials=2 sampler=random", "x=1,2").fails()
+    assert "No trial is the best" in project.cli("wait").fails()

@@ -17,7 +17,7 @@ from dist_runtime.record import metrics
 from dist_runtime.record.folder import RunRecord
 from dist_runtime.record.queue import Life
 from dist_runtime.record.search import Dimension, Search
-from dist_runtime.record.status import Failure
+from dist_runtime.record.status import Failure, Steps
 from dist_runtime.scheduler import backends
 from dist_runtime.scheduler.interface import AtLimit, JobView, Peer, Queued
 from dist_runtime.sweep.cancel import cancel_runs
@@ -423,11 +423,16 @@ def test_a_record_that_cannot_be_read_for_a_while_is_not_taken_for_a_failure(tmp
     assert states(sweep)[0] == "completed"
 
 
+def saves_and_lingers(state):
+    state.steps, state.saved_step = Steps(1, 6, 0, 0, 0, 0), 6
+
+
 @pytest.mark.parametrize(
     ("event", "can_answer", "words"),
     [
         (stops, True, None),
         (lambda state: None, False, None),
+        (saves_and_lingers, True, None),
         (is_killed, True, "SIGKILL"),
         (raises, True, "rank 0"),
         (lambda state: None, True, "signal_delay_s"),

@@ -123,10 +123,10 @@ class AttemptState:
         )
 
     @property
-    def why_not_stopped(self) -> str:
-        """What kept ranks that can answer a request to stop from doing so, if anything."""
+    def why_not_saved(self) -> str:
+        """What kept ranks that were asked to stop from saving, if they can answer that and anything did."""
         silent = set(range(self.world_size)) - self.stopped - self.finished
-        if not (silent and self.is_listening):
+        if not (silent and self.is_listening) or (self.steps and self.saved_step == self.steps.last):
             return ""
         if self.cause is not None:
             return self.cause.headline

@@ -171,8 +171,10 @@ class StatusWriter:
                 result = metrics.as_strict_json(latest).get(str(search.metric))
                 self._amend(result=result)
                 self.status = replace(self.status, result=result, stopped_early_at=state.stopped_early_at)
-                if why := state.why_not_stopped:
-                    self.warn(f"The trial was stopped early, but may not have saved its last step: {why}")
+                if why := state.why_not_saved:
+                    self.warn(
+                        f"When the trial was stopped early, its last step may not have been saved: {why}"
+                    )
 
     def tell(self, outlook: str) -> None:
         """Log how the last attempt ended and what comes next, and add a failure to `failure.log`."""

@@ -1,5 +1,6 @@
 """Where a search stands."""
 
+import math
 from collections.abc import Sequence
 
 from dist_runtime.record.search import Search
@@ -42,8 +43,14 @@ def summary(search: Search | None, views: Sequence[RunState]) -> str:
     return display.printable(text)
 
 
+def has_only_nan(search: Search | None, views: Sequence[RunState]) -> bool:
+    """Whether it is a search whose trials have given values, and all of them NaN."""
+    found = [value for value in values(search, views).values() if value is not None] if search else []
+    return bool(found) and all(map(math.isnan, found))
+
+
 def _why_none(search: Search, views: Sequence[RunState]) -> str:
-    if any(value is not None for value in values(search, views).values()):
+    if has_only_nan(search, views):
         return f"No trial is the best, since each that has completed has {search.metric or 'result'} NaN"
     logged = {name for view in views for name in view.metrics}
     if search.metric and logged and search.metric not in logged:
