@@ -78,10 +78,10 @@ def compare(lab: Lab, runs: int) -> Iterator[str]:
         what = f"Search: allocated time to the peer's best loss of {trials} trials, over the peer's"
         yield rows.bounded(what, "", shares, 0.33)
     losses = {name: [each.best for each in outcomes] for name, outcomes in found.items()}
-    yield rows.row("Search: the best validation loss", rows.figures(losses, ""))
+    of_all = f"{_TRIALS} trials, and {_TRIALS_WITH_STOPPING} with early stopping"
+    yield rows.row(f"Search: the best validation loss of {of_all}", rows.figures(losses, ""))
     totals = {name: [each.allocated_s for each in outcomes] for name, outcomes in found.items()}
-    what = f"Search: allocated time for {_TRIALS} trials, and for {_TRIALS_WITH_STOPPING} with early stopping"
-    yield rows.row(what, rows.figures(totals, "s"))
+    yield rows.row(f"Search: allocated time for {of_all}", rows.figures(totals, "s"))
 
 
 def draw_table() -> Iterator[str]:

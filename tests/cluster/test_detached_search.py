@@ -60,3 +60,16 @@ def test_trials_of_two_nodes_outlast_a_preemption_a_dead_node_and_a_failure_and_
     assert best == min(run["result"] for run in runs if run["state"] == "completed")
     if total == 32:  # the first ten points are random
         assert best < 0.01
+
+
+@pytest.mark.slow
+def test_a_search_and_its_extension_share_n_jobs_after_a_resume(cluster):
+    cluster.app("wait_for_file('go'); return cfg.x")
+    for keys, n_trials in (("", 3), ("extend=true", 6)):
+        search = ["hydra/sweeper=dist_search", f"hydra.sweeper.n_trials={n_trials}", "x=interval(0,1)"]
+        cluster.sweep(f"{NO_TORCH} wait=false {keys}", *search).succeeds()
+    cluster.cli("cancel").succeeds()
+    wait_for(lambda: cluster.states() == ["cancelled"] * 6, "the trials to stop")
+    cluster.write("go", "")
+    cluster.cli("resume", "--wait").succeeds()
+    assert len({run["job_id"] for run in cluster.runs()}) <= 2
