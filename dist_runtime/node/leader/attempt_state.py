@@ -124,7 +124,7 @@ class AttemptState:
 
     @property
     def why_not_saved(self) -> str:
-        """What kept ranks that were asked to stop from saving, if they can answer that and anything did."""
+        """Why ranks that were asked to stop have not saved. Empty if they have, or if the app never does."""
         silent = set(range(self.world_size)) - self.stopped - self.finished
         if not (silent and self.is_listening) or (self.steps and self.saved_step == self.steps.last):
             return ""
